@@ -1,0 +1,1 @@
+"""Train DFlash speculative-decoding drafters. docs/commands.md lists the public functions."""

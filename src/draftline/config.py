@@ -1,0 +1,166 @@
+"""Every option, declared once. The command line, config files and Python callers all fill these classes.
+
+An option whose default is None is worked out from the target and the hardware when the command runs.
+"""
+
+import difflib
+import json
+import math
+import os
+import tomllib
+import types
+import typing
+from dataclasses import MISSING, Field, dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal
+
+from draftline.errors import InputError
+
+
+def option(help: str, default: Any = MISSING, *, least: float | None = None, metavar: str | None = None) -> Any:
+    return field(default=default, metadata={"help": help, "least": least, "metavar": metavar})
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def value_type(declared: Field[Any]) -> Any:
+    """The declared type of an option, without its `| None`."""
+    if typing.get_origin(declared.type) in (types.UnionType, typing.Union):
+        return typing.get_args(declared.type)[0]
+    return declared.type
+
+
+def _checked(declared: Field[Any], value: Any) -> Any:
+    kind, name = value_type(declared), flag(declared.name)
+    if value is None and declared.default is None:
+        return None
+    if typing.get_origin(kind) is Literal:
+        if value not in typing.get_args(kind):
+            raise InputError(f"{name} cannot be {value!r}. Choose from {', '.join(typing.get_args(kind))}.")
+        return value
+    if typing.get_origin(kind) is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        if not items or not all(isinstance(item, str | os.PathLike) for item in items):
+            raise InputError(f"{name} cannot be {value!r}. Give one or more paths.")
+        return tuple(os.fspath(item) for item in items)
+    if kind is str and isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    if kind is float and type(value) is int:
+        value = float(value)
+    if type(value) is not kind or value == "" or (kind is float and not math.isfinite(value)):
+        wanted = {int: "a whole number", float: "a number", bool: "true or false", str: "a name or a path"}[kind]
+        raise InputError(f"{name} cannot be {value!r}. Give {wanted}.")
+    least = declared.metadata["least"]
+    if least is not None and value < least:
+        raise InputError(f"{name} cannot be {value}. Give {least} or more.")
+    return value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Checks the type and range of each option on construction."""
+
+    def __post_init__(self) -> None:
+        for declared in fields(self):
+            object.__setattr__(self, declared.name, _checked(declared, getattr(self, declared.name)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetOptions(Options):
+    target: str = option("the model to speed up: a Hugging Face name or a folder", metavar="MODEL")
+    device: Literal["cpu", "cuda"] | None = option("where to compute (default: cuda if there is a GPU)", None)
+    trust_remote_code: bool = option("run model code that comes with the target", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(TargetOptions):
+    """Train a drafter, export it and measure its acceptance length."""
+
+    data: tuple[str, ...] = option("conversations: `messages` JSONL, plain or gzip", metavar="FILE")
+    out: str = option("the run folder; the same command on the same folder resumes", metavar="DIR")
+
+    steps: int | None = option("optimizer updates (default: as many as --epochs takes)", None, least=1)
+    epochs: float | None = option("passes over the data, in place of --steps (default: 3)", None, least=0.001)
+    seed: int = option("decides start values, batches and anchors", 0, least=0)
+    learning_rate: float | None = option("peak rate of AdamW (default: by the target's width)", None, least=0)
+    token_budget: int | None = option("tokens in a batch (default: by target and device)", None, least=8)
+    anchors: int | None = option("blocks trained in a batch (default: by the token budget)", None, least=1)
+    batches_per_step: int | None = option("batches in one update (default: one for each drafter rank)", None, least=1)
+    max_length: int | None = option("longer documents are cut (default: the token budget)", None, least=4)
+    validate_every: int = option("steps between validations", 100, least=1)
+
+    layers: int | None = option("the drafter's layers (default: 5 on a GPU, 2 on a CPU)", None, least=1)
+    block_size: int | None = option("anchor plus drafted tokens (default: 16 on a GPU, 8 on a CPU)", None, least=2)
+    window: int | None = option("how far back a layer sees; 0 is the whole document (default: 2048)", None, least=0)
+    full_layers: int | None = option("how many of the last layers have no window (default: 0)", None, least=0)
+    causal: bool | None = option("a slot sees only the earlier slots of its block (default: yes)", None)
+
+    precision: Literal["fp32", "bf16"] | None = option("number format (default: bf16 on a GPU, fp32 on a CPU)", None)
+    attention: Literal["flex", "sdpa"] | None = option("attention kernel (default: flex on a GPU, sdpa on a CPU)", None)
+    eager: bool = option("the slow reference: no compiled layers and no CUDA graph", False)
+    gradient_checkpointing: bool = option("recompute each layer in the backward pass, to save memory", False)
+
+    target_ranks: int | None = option("processes that only run the target (default: none, colocated)", None, least=0)
+    drafter_ranks: int | None = option("processes that train the drafter (default: the other GPUs)", None, least=1)
+    checkpoint_every: int | None = option("steps between checkpoints (default: every ten minutes)", None, least=1)
+    max_restarts: int = option("how often to resume by itself after a rank has died", 0, least=0)
+    timeout: float = option("seconds that a rank may go without progress, once it has started up", 600.0, least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.steps is not None and self.epochs is not None:
+            raise InputError("--steps and --epochs both set the length of the run. Give one of them.")
+        if self.max_length and self.token_budget and self.max_length > self.token_budget:
+            raise InputError(
+                f"A document of --max-length {self.max_length} does not fit a batch of --token-budget "
+                f"{self.token_budget}. Lower the first or raise the second."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(TargetOptions):
+    """Decode prompts with a drafter and without, and compare."""
+
+    drafter: str = option("a drafter in the z-lab layout: a folder or a Hugging Face name", metavar="DIR")
+    prompts: str = option("JSONL with `prompt` or `messages` in each row, and optionally `source`", metavar="FILE")
+    max_new_tokens: int = option("longest answer", 128, least=2)
+    temperature: float = option("0 decodes greedily; above 0 samples", 0.0, least=0)
+    seed: int = option("decides the samples", 0, least=0)
+    precision: Literal["fp32", "bf16"] | None = option(
+        "number format (default: bf16 on a GPU for targets over 4 GiB, otherwise fp32)", None
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoConfig(Options):
+    """Run the whole job on SmolLM2-135M-Instruct, in a few minutes on a laptop."""
+
+    out: str = option("the run folder", "runs/demo", metavar="DIR")
+
+
+def read_toml(path: Path, kind: type[Options]) -> dict[str, Any]:
+    """The options in a config file. Keys are flags without the leading dashes, with `-` or `_`."""
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"Cannot read the config file {path}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Correct it there.") from error
+    values = {key.replace("-", "_"): value for key, value in values.items()}
+    known = [declared.name for declared in fields(kind)]
+    for key in values:
+        if key not in known:
+            close = difflib.get_close_matches(key, known, n=1)
+            remedy = f"Did you mean `{close[0]}`?" if close else "Remove it; --help lists the options."
+            raise InputError(f"{path} has an unknown option `{key}`. {remedy}")
+    return values
+
+
+def to_toml(config: Options) -> str:
+    """The inverse of `read_toml`. Every value is a scalar or a list of strings, which TOML spells as JSON does."""
+    values = {declared.name: getattr(config, declared.name) for declared in fields(config)}
+    return "".join(
+        f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in values.items() if value is not None
+    )

@@ -1,0 +1,23 @@
+"""The errors that end a command with a message in place of a traceback."""
+
+
+class InputError(ValueError):
+    """Something the user gave cannot be used. The message names the cause and the remedy. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run failed for a reason that is already put into words. Exit status 1."""
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal ended a run before its last step. The exit status is 128 plus the signal's number."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__("Stopped. The same command resumes the run.")
+        self.signal_number = signal_number
+
+
+def exit_status(error: BaseException) -> int:
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + getattr(error, "signal_number", 2)
+    return 2 if isinstance(error, InputError) else 1

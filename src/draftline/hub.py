@@ -1,0 +1,26 @@
+"""Find a model's files, given a folder or a Hugging Face name."""
+
+from pathlib import Path
+
+from draftline.errors import InputError
+
+
+def locate(name: str, what: str, *, weights: bool) -> Path:
+    """The folder that holds `name`, downloaded if need be. Pickled weights are never fetched."""
+    folder = Path(name).expanduser()
+    if not folder.exists():
+        from huggingface_hub import snapshot_download
+
+        if name.startswith((".", "/", "~")) or name.count("/") > 1:
+            raise InputError(f"The {what} folder {name} does not exist. Check the path.")
+        wanted = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", *(["*.safetensors"] * weights)]
+        try:
+            folder = Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*", "consolidated*"]))
+        except Exception as error:  # each release of the client raises the errors of another HTTP library
+            raise InputError(
+                f"The {what} {name} is not a folder, and could not be fetched from Hugging Face "
+                f"({type(error).__name__}). Check the name and the network; a gated model needs `hf auth login`."
+            ) from error
+    if not (folder / "config.json").is_file():
+        raise InputError(f"The {what} {name} has no config.json. Give the folder that holds it and the weights.")
+    return folder
