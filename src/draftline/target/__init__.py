@@ -1,0 +1,1 @@
+"""Load a frozen model, turn a batch into features, answer prompts."""

@@ -1,0 +1,91 @@
+"""What can be known about a target without its weights: config, tokenizer and special tokens."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer
+
+from draftline.config import TargetOptions
+from draftline.data.chat import Chat
+from draftline.errors import InputError
+from draftline.hub import locate
+
+
+@dataclass
+class Source:
+    name: str
+    folder: Path
+    config: Any  # the whole transformers config
+    trust_remote_code: bool = False
+
+    @classmethod
+    def open(cls, options: TargetOptions) -> "Source":
+        folder = locate(options.target, "target", weights=False)
+        try:
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
+        except (OSError, ValueError) as error:
+            if "trust_remote_code" in str(error):
+                raise InputError(
+                    f"The target {options.target} comes with its own model code. "
+                    "Read that code, then allow it with --trust-remote-code."
+                ) from error
+            raise InputError(
+                f"transformers cannot read the config of {options.target}: {str(error).splitlines()[0]} "
+                "Check the folder, or upgrade transformers."
+            ) from error
+        if config.is_encoder_decoder:
+            raise InputError(f"{options.target} is an encoder-decoder model. Give a causal language model.")
+        return cls(options.target, folder, config, options.trust_remote_code)
+
+    @property
+    def text(self) -> Any:
+        """The language model's config, also inside a vision-language wrapper."""
+        return self.config.get_text_config(decoder=True)
+
+    @cached_property
+    def shards(self) -> list[Path]:
+        """The weight files, downloaded on first use."""
+        folder = locate(self.name, "target", weights=True)
+        index = folder / "model.safetensors.index.json"
+        names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+        for name in names:
+            if not (folder / name).is_file():
+                raise InputError(
+                    f"The target {self.name} has no {name}. Download it again or, if its weights are pickled "
+                    "(.bin), which draftline never opens, convert them to safetensors."
+                )
+        return [folder / name for name in sorted(names)]
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
+        except (OSError, ValueError, TypeError) as error:
+            raise InputError(
+                f"Cannot load the tokenizer of {self.name}: {str(error).splitlines()[0]} "
+                "Put its files beside the weights."
+            ) from error
+
+    @cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        """Every token that ends an answer."""
+        generation = self.folder / "generation_config.json"
+        listed = [
+            json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None,
+            getattr(self.text, "eos_token_id", None),
+            self.tokenizer.eos_token_id,
+        ]
+        tokens = [token for entry in listed for token in (entry if isinstance(entry, list) else [entry])]
+        return frozenset(token for token in tokens if token is not None)
+
+    @cached_property
+    def chat(self) -> Chat:
+        if not self.tokenizer.chat_template:
+            raise InputError(
+                f"The target {self.name} has no chat template. Use its instruction-tuned version, "
+                "or put the template that you serve it with into chat_template.jinja in its folder."
+            )
+        return Chat(self.tokenizer, self.stop_tokens)

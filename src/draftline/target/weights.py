@@ -1,0 +1,81 @@
+"""Read single tensors from a target's safetensors shards, straight to the device."""
+
+import hashlib
+import json
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from draftline.errors import InputError
+from draftline.target.source import Source
+
+
+class Borrowed(NamedTuple):
+    """What a drafter uses of its target. Each is [vocabulary, hidden]; tied, they are one tensor."""
+
+    embedding: Tensor
+    head: Tensor
+
+
+class Weights:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.shard_of = {}
+        for shard in source.shards:
+            try:
+                with safe_open(shard, "pt") as file:
+                    self.shard_of.update(dict.fromkeys(file.keys(), shard))
+            except SafetensorError as error:
+                raise InputError(f"{shard} is damaged ({error}). Download it again.") from error
+
+    def find(self, name: str) -> str | None:
+        """The stored name of a language model's parameter, which a wrapper or an older layout may have prefixed."""
+        inner = name.split(".", 1)[1] if name.count(".") > 1 else name
+        prefixes = ("", "model.", "model.language_model.", "language_model.", "language_model.model.")
+        return next((key for key in (name, *(prefix + inner for prefix in prefixes)) if key in self.shard_of), None)
+
+    def read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+        key = self.find(name)
+        if key is None:
+            raise InputError(f"The target {self.source.name} has no weight {name}. Check that its download is whole.")
+        # Opened for each tensor, so that the mapped pages do not add up in this process.
+        with safe_open(self.shard_of[key], "pt") as file:
+            return file.get_tensor(key).to(device, copy=True).to(dtype)
+
+    def borrow(self, device: torch.device, dtype: torch.dtype) -> Borrowed:
+        """Load the embedding and the head, and nothing else."""
+        model = skeleton(self.source)
+        names = {module: f"{name}.weight" for name, module in model.named_modules()}
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        rows = self.read(names[embedding], device, dtype)
+        is_tied = head.weight is embedding.weight or getattr(self.source.config, "tie_word_embeddings", False)
+        if is_tied and self.find(names[head]) is None:
+            return Borrowed(rows, rows)
+        return Borrowed(rows, self.read(names[head], device, dtype))
+
+    def fingerprint(self) -> str:
+        """Tells fine-tunes of one model apart from a row of each tensor, however the shards are cut."""
+        samples = {}
+        for shard in self.source.shards:
+            with safe_open(shard, "pt") as file:
+                for key in file.keys():  # noqa: SIM118 (not a dict)
+                    stored = file.get_slice(key)
+                    shape = stored.get_shape()
+                    sample = stored[shape[0] // 2 : shape[0] // 2 + 1] if shape else file.get_tensor(key)
+                    samples[key] = shape, hashlib.sha256(sample.flatten().view(torch.uint8).numpy()).hexdigest()
+        return hashlib.sha256(json.dumps(samples, sort_keys=True).encode()).hexdigest()
+
+
+def skeleton(source: Source) -> Any:
+    """The transformers model with no storage behind its tensors."""
+    try:
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(source.config, trust_remote_code=source.trust_remote_code)
+    except ValueError as error:
+        raise InputError(
+            f"transformers has no causal language model for {source.name} (type {source.config.model_type}). "
+            "Give a model that AutoModelForCausalLM loads."
+        ) from error
