@@ -1,0 +1,1 @@
+"""The drafter: its shape, its function, its blocks and its file layout."""

@@ -1,0 +1,114 @@
+"""The DFlash drafter: Qwen3 layers whose blocks attend to keys made from the target's features.
+
+T rows of context, Q rows of blocks, H hidden size, D head size. There is no batch dimension.
+The context passes through no layer, so its keys and values are made once and serve any number of blocks.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import Qwen3Config
+from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
+
+from draftline.drafter.spec import DrafterSpec, Sight
+from draftline.kernels.block_attention import Attend
+
+
+class KeysValues(NamedTuple):
+    keys: Tensor  # [rows, key heads, D], normed and rotated
+    values: Tensor  # [rows, key heads, D]
+
+
+class Rotation(NamedTuple):
+    cos: Tensor  # [rows, 1, D/2] fp32
+    sin: Tensor
+
+    def apply(self, heads: Tensor) -> Tensor:
+        first, second = heads.chunk(2, -1)
+        turned = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
+        return torch.cat(turned, -1).to(heads.dtype)
+
+
+class Layer(nn.Module):
+    def __init__(self, spec: DrafterSpec) -> None:
+        super().__init__()
+        hidden, bias = spec.hidden_size, spec.attention_bias
+        self.head_dim = spec.head_dim
+        self.attention_norm = nn.RMSNorm(hidden, spec.norm_eps)
+        self.query = nn.Linear(hidden, spec.num_heads * spec.head_dim, bias)
+        self.key_value = nn.Linear(hidden, 2 * spec.num_key_heads * spec.head_dim, bias)
+        self.query_norm = nn.RMSNorm(spec.head_dim, spec.norm_eps)
+        self.key_norm = nn.RMSNorm(spec.head_dim, spec.norm_eps)
+        self.output = nn.Linear(spec.num_heads * spec.head_dim, hidden, bias)
+        self.mlp_norm = nn.RMSNorm(hidden, spec.norm_eps)
+        self.gate_up = nn.Linear(hidden, 2 * spec.intermediate_size, bias=False)
+        self.down = nn.Linear(spec.intermediate_size, hidden, bias=False)
+
+    def keys_values(self, rows: Tensor, rotation: Rotation) -> KeysValues:
+        keys, values = self.key_value(rows).unflatten(1, (2, -1, self.head_dim)).unbind(1)
+        return KeysValues(rotation.apply(self.key_norm(keys)), values.contiguous())
+
+    def forward(self, hidden: Tensor, rotation: Rotation, context: KeysValues, attend: Attend) -> Tensor:
+        normed = self.attention_norm(hidden)
+        queries = rotation.apply(self.query_norm(self.query(normed).unflatten(1, (-1, self.head_dim))))
+        own = self.keys_values(normed, rotation)
+        mixed = attend(queries, torch.cat([context.keys, own.keys]), torch.cat([context.values, own.values]))
+        hidden = hidden + self.output(mixed.flatten(1))
+        gate, up = self.gate_up(self.mlp_norm(hidden)).chunk(2, -1)
+        return hidden + self.down(F.silu(gate) * up)
+
+
+class Drafter(nn.Module):
+    frequencies: Tensor
+
+    def __init__(self, spec: DrafterSpec, device: torch.device, dtype: torch.dtype) -> None:
+        """The weights are left unset, for `start_values` or a file to fill."""
+        super().__init__()
+        self.spec = spec
+        with torch.device("meta"):
+            self.fc = nn.Linear(spec.feature_size, spec.hidden_size, bias=False)
+            self.hidden_norm = nn.RMSNorm(spec.hidden_size, spec.norm_eps)
+            self.layers: Sequence[Layer] = nn.ModuleList(Layer(spec) for _ in spec.sights)  # type: ignore[assignment]
+            self.norm = nn.RMSNorm(spec.hidden_size, spec.norm_eps)
+        self.to(dtype).to_empty(device=device)
+        rope = {"rope_type": "default", "rope_theta": spec.rope_theta, **spec.rope_scaling}
+        rotary = Qwen3RotaryEmbedding(
+            Qwen3Config(head_dim=spec.head_dim, max_position_embeddings=spec.max_positions, rope_parameters=rope)
+        )
+        self.frequencies, self.rotation_scale = rotary.inv_freq.to(device), rotary.attention_scaling
+
+    def rotation(self, positions: Tensor) -> Rotation:
+        angles = positions[:, None, None].float() * self.frequencies
+        return Rotation(angles.cos() * self.rotation_scale, angles.sin() * self.rotation_scale)
+
+    def context(self, features: Tensor, positions: Tensor) -> list[KeysValues]:
+        """Each layer's keys and values for features [T, taps · H] at positions [T]."""
+        rows, rotation = self.hidden_norm(self.fc(features)), self.rotation(positions)
+        return [layer.keys_values(rows, rotation) for layer in self.layers]
+
+    def embed(self, anchor_tokens: Tensor, embedding: Tensor, block_size: int) -> Tensor:
+        """[Q, H]: for each anchor its own row of the target's embedding, then the mask token's."""
+        tokens = F.pad(anchor_tokens[:, None], (0, block_size - 1), value=self.spec.mask_token)
+        return F.embedding(tokens.flatten(), embedding) * self.spec.embedding_scale
+
+    def forward(
+        self,
+        hidden: Tensor,
+        positions: Tensor,
+        context: Sequence[KeysValues],
+        attends: Mapping[Sight, Attend],
+        run_layer: Callable[..., Tensor] = Layer.forward,
+    ) -> Tensor:
+        """Embedded blocks [Q, H] at positions [Q], to the rows [Q, H] that the target's head reads."""
+        rotation = self.rotation(positions)
+        for layer, keys_values, sight in zip(self.layers, context, self.spec.sights, strict=True):
+            hidden = run_layer(layer, hidden, rotation, keys_values, attends[sight])
+        return self.norm(hidden)
+
+    def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
+        logits = F.linear(hidden, head) * self.spec.logit_scale
+        cap = self.spec.logit_cap
+        return torch.tanh(logits / cap) * cap if cap else logits
