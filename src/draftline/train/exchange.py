@@ -1,0 +1,136 @@
+"""Features on their way to the drafters: from a target in the same process, or from target ranks, in rounds.
+
+A round is lcm(targets, drafters) batches, so each pair of ranks exchanges at most one. Targets fill the next round
+while drafters train on this one; then all ranks meet, agree to go on, and make one blocking all-to-all. Nothing is
+posted ahead, so a checkpoint, a validation or a stop can come at any point of a round.
+"""
+
+import time
+from collections.abc import Iterator
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from draftline.data.plan import Batch
+from draftline.errors import RunError
+from draftline.hardware import synchronize
+from draftline.target.features import Target
+from draftline.train.network import Network
+from draftline.train.placement import Item, Layout, Stream
+from draftline.train.stopping import StopRequest
+
+
+class Effort(NamedTuple):
+    """What the target ranks have done for the rounds so far, summed over them."""
+
+    tokens: float = 0.0
+    seconds: float = 0.0
+
+
+class Feed(Protocol):
+    """A drafter rank calls `reach` for every item in order, and `fill` for its own."""
+
+    effort: Effort
+
+    def reach(self, item: Item) -> None: ...
+    def fill(self, item: Item, batch: Batch, out: Tensor) -> None: ...
+    def close(self) -> None: ...
+
+
+class LocalFeed:
+    effort = Effort()
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+
+    def reach(self, item: Item) -> None:
+        pass
+
+    def fill(self, item: Item, batch: Batch, out: Tensor) -> None:
+        self.target.write_features(batch, out)
+
+    def close(self) -> None:
+        pass
+
+
+class Exchange:
+    """One rank's buffer for a round, and its part in the meeting. On a drafter rank it is the `Feed`."""
+
+    def __init__(
+        self, network: Network, layout: Layout, rounds: Iterator[list[Item]], like: Tensor, stop: StopRequest
+    ) -> None:
+        """`like` is one batch's features."""
+        self.team, self.rank, self.layout, self.rounds, self.stop = network.everyone, network.rank, layout, rounds, stop
+        self.is_target = self.rank < layout.num_targets
+        share = layout.round_size // (layout.num_targets if self.is_target else layout.num_drafters)
+        # After each batch's features comes a row that says which batch it is.
+        self.buffer = like.new_zeros(share, like.shape[0] + 1, like.shape[1])
+        self.effort = Effort()
+        self._round: list[Item] = []
+
+    def serve(self, target: Target, stream: Stream) -> None:
+        """A target rank's whole life."""
+        for number, items in enumerate(self.rounds):
+            began, tokens = time.perf_counter(), 0
+            for place, item in zip(self.buffer, self._own(items), strict=False):
+                batch = stream.batch(item)
+                target.write_features(batch, place[:-1])
+                _label(place).copy_(torch.tensor([item.serial, batch.checksum()], dtype=torch.int64).view(torch.uint8))
+                tokens += batch.num_tokens
+                self.team.watchdog.progress()
+            synchronize(self.buffer.device)
+            if self._meet(Effort(tokens, time.perf_counter() - began)):
+                return
+            self._swap(items)
+            if number == 2:  # the drafters have been through a whole round by now
+                self.team.watchdog.started_up()
+
+    def reach(self, item: Item) -> None:
+        if not self._round or item.serial > self._round[-1].serial:
+            self._round = next(self.rounds)
+            self._meet()
+            self._swap(self._round)
+
+    def fill(self, item: Item, batch: Batch, out: Tensor) -> None:
+        place = self.buffer[self._own(self._round).index(item)]
+        serial, checksum = _label(place).cpu().view(torch.int64).tolist()
+        if (serial, checksum) != (item.serial, batch.checksum()):
+            raise RunError(
+                f"{self.layout.name(self.layout.target_of(item))} sent the features of other tokens than batch "
+                f"{item.serial}. Check that every node runs the same draftline and sees the same run folder."
+            )
+        out.copy_(place[:-1])
+
+    def close(self) -> None:
+        """Release the targets, if they have come to a meeting for a round that will not be trained on."""
+        if next(self.rounds, None):
+            self._meet(is_over=True)
+
+    def _own(self, items: list[Item]) -> list[Item]:
+        """This rank's items, ordered by the rank at the other end, as the all-to-all lays them out."""
+        return sorted((item for item in items if self._ends(item)[0] == self.rank), key=self._ends)
+
+    def _ends(self, item: Item) -> tuple[int, int]:
+        ends = self.layout.target_of(item), self.layout.drafter_of(item)
+        return ends if self.is_target else (ends[1], ends[0])
+
+    def _meet(self, effort: Effort = Effort(), *, is_over: bool = False) -> bool:  # noqa: B008 (immutable)
+        """Whether the drafters have stopped. Only they decide that, at the end of a step; targets pass a signal on."""
+        table = self.team.gather([is_over, self.stop.signal_number, *effort])
+        self.stop.signal_number = self.stop.signal_number or int(table[:, 1].max())
+        self.effort = Effort(*(torch.tensor(self.effort, dtype=torch.float64) + table[:, 2:].sum(0)).tolist())
+        return bool(table[:, 0].any())
+
+    def _swap(self, items: list[Item]) -> None:
+        partners = {self._ends(item)[1] for item in self._own(items)}
+        counts, none = [int(rank in partners) for rank in self.team.ranks], [0] * self.team.size
+        used, empty = self.buffer[: len(partners)], self.buffer.new_empty(0, *self.buffer.shape[1:])
+        if self.is_target:
+            self.team.all_to_all(empty, used, none, counts)
+        else:
+            self.team.all_to_all(used, empty, counts, none)
+
+
+def _label(place: Tensor) -> Tensor:
+    return place[-1].view(torch.uint8)[:16]

@@ -1,0 +1,135 @@
+"""Settle what a run is before any weights load: its recipe, its documents, and whether it may continue its folder."""
+
+import json
+import math
+import shutil
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from draftline.config import TrainConfig, flag, to_toml
+from draftline.data.store import Documents
+from draftline.drafter.layout import from_config, to_config
+from draftline.drafter.spec import DrafterSpec, design
+from draftline.errors import InputError
+from draftline.files import check_version, write_json, write_text
+from draftline.progress import log
+from draftline.target.source import Source
+from draftline.target.weights import Weights
+from draftline.train.documents import gather_documents, repeatable_data
+from draftline.train.folder import RunFolder
+from draftline.train.placement import Layout
+from draftline.train.recipe import DEFAULT_EPOCHS, Recipe, choose_recipe, given_options
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a rank needs to know."""
+
+    config: TrainConfig
+    recipe: Recipe
+    spec: DrafterSpec
+    layout: Layout
+    documents: str  # the store's folder
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.config.out)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self) | {"spec": to_config(self.spec)})
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> "Job":
+        parts = json.loads(text)
+        config, recipe, layout = TrainConfig(**parts["config"]), Recipe(**parts["recipe"]), Layout(**parts["layout"])
+        return cls(config, recipe, from_config(parts["spec"]), layout, parts["documents"])
+
+
+def settle(config: TrainConfig, source: Source, layout: Layout, on_gpu: bool) -> Job:
+    """Call with the run folder locked. When a run resumes, options left open keep the values that it began with."""
+    folder = RunFolder(config.out)
+    config = _with_hardware_defaults(config, on_gpu)
+    earlier = _read_identity(folder)
+    target = Weights(source).fingerprint()
+    if earlier:
+        recipe, spec = Recipe(**earlier["recipe"]), from_config(earlier["drafter"])
+        changed = {name: value for name, value in given_options(config).items() if value != getattr(recipe, name)}
+        if changed:
+            raise _refusal(
+                folder, ", ".join(f"{flag(n)} was {getattr(recipe, n)} and is {v}" for n, v in changed.items())
+            )
+        if target != earlier["target"]:
+            raise _refusal(folder, f"--target {config.target} has other weights than {earlier['target_name']} had")
+    else:
+        recipe = choose_recipe(config, source, on_gpu, layout.num_drafters)
+        spec = design(source, recipe.sights(), recipe.block_size)
+
+    store, data = gather_documents(config, source, recipe.max_length, folder)
+    if earlier and data != earlier["data"]:
+        shutil.rmtree(store)
+        raise _refusal(folder, f"--data gives other documents than {', '.join(earlier['data_names'])} gave")
+    if config.epochs or not recipe.steps:
+        batches = recipe.plans(Documents(store))[0].count_batches(config.epochs or DEFAULT_EPOCHS)
+        steps = max(1, math.ceil(batches / recipe.batches_per_step))
+        if earlier and steps != recipe.steps:
+            raise _refusal(folder, f"--steps was {recipe.steps}, and --epochs {config.epochs} makes {steps}")
+        recipe = replace(recipe, steps=steps)
+    if recipe.batches_per_step % layout.num_drafters:
+        log.warning(
+            f"--batches-per-step {recipe.batches_per_step} does not divide among {layout.num_drafters} drafter ranks, "
+            "so some of them idle in every step."
+        )
+
+    config = replace(
+        config,
+        **asdict(recipe),
+        epochs=None,
+        out=str(folder.path),
+        target=str(source.folder.absolute()) if Path(config.target).expanduser().exists() else config.target,
+        data=repeatable_data(config),
+        target_ranks=layout.num_targets,
+        drafter_ranks=layout.num_drafters,
+    )
+    identity = {"recipe": asdict(recipe), "drafter": to_config(spec), "target": target, "data": data}
+    names = {"target_name": config.target, "data_names": config.data}
+    write_json(folder.identity, {"format_version": FORMAT_VERSION, **identity, **names})
+    write_text(folder.config, to_toml(config))
+    for other in set(folder.documents.iterdir()) - {store}:
+        shutil.rmtree(other, ignore_errors=True)
+    return Job(config, recipe, spec, layout, str(store))
+
+
+def _with_hardware_defaults(config: TrainConfig, on_gpu: bool) -> TrainConfig:
+    if config.attention == "flex" and not on_gpu:
+        raise InputError("--attention flex needs a GPU: PyTorch has no backward pass for it on a CPU. Use sdpa.")
+    return replace(
+        config,
+        precision=config.precision or ("bf16" if on_gpu else "fp32"),
+        attention=config.attention or ("flex" if on_gpu else "sdpa"),
+    )
+
+
+def _read_identity(folder: RunFolder) -> dict[str, Any] | None:
+    """What the folder's run was started with. A run that has saved nothing yet binds nobody."""
+    if not folder.has_results():
+        return None
+    try:
+        identity = json.loads(folder.identity.read_bytes())
+        version = identity["format_version"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{folder.identity} is missing or damaged, so the run there cannot be resumed. "
+            "Restore it, or choose another --out."
+        ) from error
+    check_version(version, FORMAT_VERSION, folder.identity)
+    return identity
+
+
+def _refusal(folder: RunFolder, difference: str) -> InputError:
+    return InputError(
+        f"Cannot resume the run in {folder.path}: {difference}. "
+        f"Repeat it with --config {folder.config}, or start a new one with another --out."
+    )

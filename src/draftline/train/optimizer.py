@@ -1,0 +1,107 @@
+"""AdamW on fp32 master weights, sharded over the drafter ranks by whole parameters.
+
+Weights and gradients each live in one flat buffer, ordered by owner. A step is then one reduction to each owner and
+one broadcast from it, and with a single rank the same code runs with neither.
+"""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from draftline.drafter.model import Drafter
+from draftline.train.team import Team
+
+STATE = ("master", "mean", "square")  # of each parameter: fp32 weights and Adam's two moments
+_ALIGNMENT = 128  # elements; matrix kernels want aligned operands
+_CLIP_NORM = 1.0
+_BETAS = (0.9, 0.95)
+_WEIGHT_DECAY = 0.01
+
+
+def assign_owners(sizes: dict[str, int], num_owners: int) -> list[list[str]]:
+    """The largest first, each to whoever has least."""
+    shares: list[list[str]] = [[] for _ in range(num_owners)]
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        min(shares, key=lambda share: sum(sizes[owned] for owned in share)).append(name)
+    return shares
+
+
+class Optimizer:
+    def __init__(self, drafter: Drafter, team: Team) -> None:
+        """Moves the drafter's parameters into the flat buffer. They are unset until `load`."""
+        self.team, self.num_updates = team, 0
+        self._parameters = dict(drafter.named_parameters())
+        sizes = {name: -(-value.numel() // _ALIGNMENT) * _ALIGNMENT for name, value in self._parameters.items()}
+        shares = assign_owners(sizes, team.size)
+        offsets, edges = {}, [0]
+        for share in shares:
+            edges.append(edges[-1])
+            for name in share:
+                offsets[name] = edges[-1]
+                edges[-1] += sizes[name]
+        self._shards = [slice(start, end) for start, end in pairwise(edges)]
+        self._weights = drafter.fc.weight.new_zeros(edges[-1])
+        self._gradients = torch.zeros_like(self._weights, dtype=torch.float32)
+
+        def view(flat: Tensor, name: str, start: int = 0) -> Tensor:
+            like = self._parameters[name]
+            return flat[offsets[name] - start :][: like.numel()].view(like.shape)
+
+        for name, parameter in self._parameters.items():
+            parameter.data = view(self._weights, name)
+        self.gradients = {name: view(self._gradients, name) for name in self._parameters}
+        self._own = self._shards[team.index]
+        # In fp32 `float` copies nothing, so the weights are their own masters.
+        self._master = self._weights[self._own].float()
+        flats = self._master, torch.zeros_like(self._master), torch.zeros_like(self._master)
+        self.state = {
+            name: {kind: view(flat, name, self._own.start) for kind, flat in zip(STATE, flats, strict=True)}
+            for name in shares[team.index]
+        }
+
+    def load(self, read: Callable[[str, str], Tensor | None], num_updates: int) -> None:
+        """Set this rank's share from `read(parameter, kind)`, where None leaves zeros, and pass the weights round."""
+        self.num_updates = num_updates
+        for name, tensors in self.state.items():
+            for kind, tensor in tensors.items():
+                if (value := read(name, kind)) is not None:
+                    tensor.copy_(value)
+        self._publish()
+
+    def reduce(self) -> Tensor:
+        """Sum the ranks' gradients at their owners. Returns the squared norm of this rank's share."""
+        for owner, shard in enumerate(self._shards):
+            self.team.sum_to(owner, self._gradients[shard])
+        return torch.linalg.vector_norm(self._gradients[self._own].view(-1, _ALIGNMENT), dim=1).square().sum()
+
+    def update(self, rate: float, weight: float, norm: float) -> None:
+        """After `reduce`. `weight` is the step's total loss weight, and `norm` that of the mean gradient."""
+        self.num_updates += 1
+        divisor = self._master.new_full((), weight * max(1.0, norm / _CLIP_NORM))
+        count = self._master.new_full((), self.num_updates)
+        for is_matrix in (True, False):
+            names = [name for name in self.state if (self._parameters[name].ndim == 2) == is_matrix]
+            if names:
+                masters, means, squares = ([self.state[name][kind] for name in names] for kind in STATE)
+                torch._fused_adamw_(
+                    *(masters, [self.gradients[name] for name in names], means, squares, [], [count] * len(names)),
+                    lr=rate,
+                    beta1=_BETAS[0],
+                    beta2=_BETAS[1],
+                    weight_decay=_WEIGHT_DECAY * is_matrix,
+                    eps=1e-8,
+                    amsgrad=False,
+                    maximize=False,
+                    grad_scale=divisor,
+                )
+        self._publish()
+
+    def clear_gradients(self) -> None:
+        self._gradients.zero_()
+
+    def _publish(self) -> None:
+        self._weights[self._own] = self._master
+        for owner, shard in enumerate(self._shards):
+            self.team.broadcast(owner, self._weights[shard])

@@ -1,0 +1,95 @@
+"""Which batches a run goes through, and on which ranks. All of it is arithmetic, so ranks agree without talking."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
+
+from draftline.config import TrainConfig
+from draftline.data.plan import Batch
+from draftline.data.store import Documents
+from draftline.errors import InputError
+from draftline.train.recipe import Recipe
+
+_MOST_VALIDATION_BATCHES = 6
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Target ranks come first, then drafter ranks. Without target ranks, each drafter rank runs its own target."""
+
+    num_targets: int
+    num_drafters: int
+
+    @property
+    def size(self) -> int:
+        return self.num_targets + self.num_drafters
+
+    @property
+    def lead(self) -> int:
+        """The first drafter rank, which writes what is written once."""
+        return self.num_targets
+
+    @property
+    def round_size(self) -> int:
+        return math.lcm(self.num_targets, self.num_drafters)
+
+    def name(self, rank: int) -> str:
+        return f"{'target' if rank < self.num_targets else 'drafter'} rank {rank}"
+
+    def target_of(self, item: "Item") -> int:
+        return item.serial % self.num_targets
+
+    def drafter_of(self, item: "Item") -> int:
+        return self.num_targets + item.serial % self.num_drafters
+
+
+def choose_layout(config: TrainConfig, num_gpus: int, num_processes: int | None) -> Layout:
+    """`num_processes` is given when torchrun has started them already."""
+    num_targets = config.target_ranks or 0
+    layout = Layout(num_targets, config.drafter_ranks or max(1, (num_processes or num_gpus) - num_targets))
+    if num_processes not in (None, layout.size):
+        raise InputError(
+            f"torchrun started {num_processes} processes, but --target-ranks {layout.num_targets} and "
+            f"--drafter-ranks {layout.num_drafters} make {layout.size}. Change one side to match."
+        )
+    return layout
+
+
+class Item(NamedTuple):
+    """One batch in the stream of work."""
+
+    serial: int  # its place in the whole run, so that resuming does not move a batch to another rank
+    is_validation: bool
+    number: int  # in its plan
+
+
+class Stream:
+    """Each step's training batches, now and then followed by the validation batches."""
+
+    def __init__(self, recipe: Recipe, documents: Documents, validate_every: int) -> None:
+        self.recipe, self.validate_every = recipe, validate_every
+        self._training, self._validation = recipe.plans(documents)
+        self.num_validation_batches = min(self._validation.count_batches(1), _MOST_VALIDATION_BATCHES)
+
+    def batch(self, item: Item) -> Batch:
+        return (self._validation if item.is_validation else self._training).batch(item.number)
+
+    def training(self, step: int) -> list[Item]:
+        """Steps count from 1."""
+        first = (step - 1) * self.recipe.batches_per_step
+        shift = (step - 1) // self.validate_every * self.num_validation_batches
+        return [Item(number + shift, False, number) for number in range(first, first + self.recipe.batches_per_step)]
+
+    def validation(self, step: int) -> list[Item]:
+        if step % self.validate_every and step != self.recipe.steps:
+            return []
+        first = self.training(step)[-1].serial + 1
+        return [Item(first + number, True, number) for number in range(self.num_validation_batches)]
+
+    def rounds(self, steps_done: int, size: int) -> Iterator[list[Item]]:
+        """What is left of the run. The first and the last round may be short."""
+        steps = range(steps_done + 1, self.recipe.steps + 1)
+        items = (item for step in steps for item in (*self.training(step), *self.validation(step)))
+        return (list(group) for _, group in groupby(items, lambda item: item.serial // size))

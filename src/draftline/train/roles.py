@@ -1,0 +1,115 @@
+"""What a rank loads and runs, as a target, as a drafter or as both."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+
+from draftline.data.store import Documents
+from draftline.drafter.model import Drafter
+from draftline.drafter.start import start_value
+from draftline.errors import InputError, RunError
+from draftline.hardware import DTYPES, pick_device
+from draftline.kernels.compiling import LOCK
+from draftline.progress import log
+from draftline.target.features import load_target
+from draftline.target.source import Source
+from draftline.target.weights import Borrowed, Weights
+from draftline.train import checkpoints
+from draftline.train.exchange import Exchange, Feed, LocalFeed
+from draftline.train.job import Job
+from draftline.train.loop import Loop
+from draftline.train.network import Network
+from draftline.train.optimizer import Optimizer
+from draftline.train.placement import Stream
+from draftline.train.step import Step, StepOptions
+from draftline.train.stopping import StopRequest
+
+
+def play_role(job: Job, network: Network) -> None:
+    config, layout, stop = job.config, job.layout, StopRequest()
+    device, dtype = pick_device(config.device), DTYPES[str(config.precision)]
+    documents, source = Documents(Path(job.documents)), Source.open(config)
+    stream = Stream(job.recipe, documents, config.validate_every)
+    steps_done = _agree_on_start(job, network)
+
+    def exchange() -> Exchange:
+        like = torch.empty((), device=device, dtype=dtype).expand(job.recipe.token_budget, job.spec.feature_size)
+        return Exchange(network, layout, stream.rounds(steps_done, layout.round_size), like, stop)
+
+    if network.rank < layout.num_targets:
+        target = load_target(source, job.spec.taps, device, dtype)
+        with stop.listening():
+            exchange().serve(target, stream)
+        return
+
+    with LOCK:  # transformers changes process-wide settings while it builds a model
+        feed: Feed = exchange() if layout.num_targets else LocalFeed(load_target(source, job.spec.taps, device, dtype))
+        borrowed = Weights(source).borrow(device, dtype)
+        drafter = Drafter(job.spec, device, dtype)
+    optimizer = Optimizer(drafter, network.drafters)
+    position = _restore(job, steps_done, optimizer, borrowed)
+    options = StepOptions(
+        token_budget=job.recipe.token_budget,
+        num_anchors=job.recipe.anchors,
+        longest_document=int(documents.lengths.max()),
+        attention=str(config.attention),
+        eager=config.eager,
+        gradient_checkpointing=config.gradient_checkpointing,
+    )
+    step = Step(drafter, borrowed, list(optimizer.gradients.values()), options)
+    if network.rank == layout.lead:
+        size = sum(parameter.numel() for parameter in drafter.parameters()) / 1e6
+        how = f"{config.precision}, {config.attention} attention{', one CUDA graph' if step.graph else ''}"
+        log.info(f"Drafter: {job.recipe.layers} layers, {size:,.1f}M weights, blocks of {job.spec.block_size}; {how}.")
+    with stop.listening():
+        Loop(job, stream, feed, step, optimizer, position, stop).run()
+
+
+def _agree_on_start(job: Job, network: Network) -> int:
+    step = 0
+    if network.rank == job.layout.lead:
+        step = checkpoints.find_newest(job.folder)
+        job.folder.rewind_metrics(step)
+        if step:
+            log.info(f"Resuming after step {step:,} of {job.recipe.steps:,}.")
+    return int(network.everyone.gather([step]).sum())
+
+
+def _restore(job: Job, step: int, optimizer: Optimizer, borrowed: Borrowed) -> checkpoints.Position:
+    if step:
+        return checkpoints.load(job.folder, step, optimizer)
+
+    def read(name: str, kind: str) -> torch.Tensor | None:
+        shape = optimizer.gradients[name].shape
+        return start_value(name, shape, borrowed.head, job.recipe.seed) if kind == "master" else None
+
+    optimizer.load(read, num_updates=0)
+    return checkpoints.Position()
+
+
+@contextmanager
+def shortages_explained(is_target: bool = False, is_colocated: bool = True) -> Iterator[None]:
+    """Put a lack of memory or disk into words that name the remedy."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and not any(
+            words in str(error) for words in ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+        ):
+            raise
+        remedy = (
+            "Lower --token-budget" if is_target else "Lower --anchors or --token-budget, add --gradient-checkpointing"
+        )
+        spread = ", or give the target GPUs of its own with --target-ranks" if is_colocated else ""
+        raise InputError(f"Out of memory. {remedy}{spread}.") from error
+    except (OSError, SafetensorError) as error:
+        codes = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if getattr(error, "errno", None) not in codes and not any(f"os error {code})" in str(error) for code in codes):
+            raise
+        raise RunError(
+            f"The disk is full ({error}). Checkpoints saved so far are whole: make room, and the same command resumes."
+        ) from error
