@@ -1,0 +1,68 @@
+"""Show records on standard error: live bars on a terminal, and plain lines elsewhere."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich import progress as bars
+from rich.console import Console
+
+from draftline.progress import Progress, log
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+class _Display(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.INFO)
+        self.console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+        self.bars = bars.Progress(
+            bars.TextColumn("{task.description}"),
+            bars.BarColumn(bar_width=20),
+            bars.MofNCompleteColumn(),
+            bars.TimeRemainingColumn(elapsed_when_finished=True),
+            bars.TextColumn("{task.fields[detail]}", markup=False),
+            console=self.console,
+            redirect_stdout=False,
+        )
+        self._tasks: dict[str, bars.TaskID] = {}
+        self._printed_at: dict[str, float] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not isinstance(record.msg, Progress):
+            self.console.print(record.getMessage(), style="yellow" if record.levelno >= logging.WARNING else None)
+        elif self.console.is_interactive:
+            self._draw(record.msg)
+        else:
+            self._print(record.msg)
+
+    def _draw(self, progress: Progress) -> None:
+        if progress.task not in self._tasks:
+            self.bars.start()
+            self._tasks[progress.task] = self.bars.add_task(
+                progress.task, total=None, completed=progress.done, detail=""
+            )
+        self.bars.update(
+            self._tasks[progress.task], completed=progress.done, total=progress.total, detail=progress.detail
+        )
+
+    def _print(self, progress: Progress) -> None:
+        now, last = time.monotonic(), self._printed_at.get(progress.task)
+        if last is None or now - last > _SECONDS_BETWEEN_LINES or progress.done == progress.total:
+            self._printed_at[progress.task] = now
+            self.console.print(str(progress))
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    display, level = _Display(), log.level
+    log.addHandler(display)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(display)
+        log.setLevel(level)
+        if display.bars.live.is_started:
+            display.bars.stop()
