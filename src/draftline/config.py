@@ -97,10 +97,19 @@ class TrainConfig(TargetOptions):
     full_layers: int | None = option("how many of the last layers have no window (default: 0)", None, least=0)
     causal: bool | None = option("a slot sees only the earlier slots of its block (default: yes)", None)
 
-    precision: Literal["fp32", "bf16"] | None = option("number format (default: bf16 on a GPU, fp32 on a CPU)", None)
-    attention: Literal["flex", "sdpa"] | None = option("attention kernel (default: flex on a GPU, sdpa on a CPU)", None)
-    eager: bool = option("the slow reference: no compiled layers and no CUDA graph", False)
-    gradient_checkpointing: bool = option("recompute each layer in the backward pass, to save memory", False)
+    precision: Literal["fp32", "bf16", "fp8"] | None = option(
+        "the drafter's number format (default: bf16 on a GPU, fp32 on a CPU)", None
+    )
+    target_precision: Literal["fp32", "bf16", "fp8"] | None = option(
+        "the target's (default: fp8 for an FP8 checkpoint, fp32 with --precision fp32, otherwise bf16)", None
+    )
+    attention: Literal["triton", "flex", "sdpa"] | None = option(
+        "attention kernel (default: triton on a GPU, sdpa on a CPU)", None
+    )
+    eager: bool = option("the slow reference: plain PyTorch operations and no CUDA graph", False)
+    gradient_checkpointing: bool | None = option(
+        "recompute each layer in the backward pass (default: only if memory is short)", None
+    )
 
     target_ranks: int | None = option("processes that only run the target (default: none, colocated)", None, least=0)
     drafter_ranks: int | None = option("processes that train the drafter (default: the other GPUs)", None, least=1)
