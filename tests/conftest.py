@@ -1,10 +1,15 @@
 import functools
+import os
 from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import settings
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+
+from draftline.kernels import backend
 from tests import tiny
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -39,3 +44,28 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("no ../shared/data")
     return folder
+
+
+def round_to_fp8_as_hardware_does(monkeypatch):
+    """The interpreter's own conversion drops the carry when it rounds up to a power of two."""
+    from triton.runtime import interpreter
+
+    own = interpreter._convert_float
+
+    def convert(values, source, destination, rounding):
+        if destination != backend.tl.float8e4nv:
+            return own(values, source, destination, rounding)
+        return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
+
+
+@pytest.fixture(params=["twin", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """Each way in which an operation can run: as its twin, as a kernel in Triton's interpreter, and on a GPU."""
+    if request.param == "interpreter":
+        if backend.triton is None or torch.cuda.is_available():
+            pytest.skip("needs Triton and no GPU")
+        monkeypatch.setattr(backend, "DEVICES", {"cpu"})
+        round_to_fp8_as_hardware_does(monkeypatch)
+    return torch.device("cuda" if request.param == "cuda" else "cpu")

@@ -2,7 +2,7 @@
 
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -24,15 +24,26 @@ def compile_fixed(function: Function) -> Function:
     return cast(Function, torch.compile(copy, dynamic=False, fullgraph=True))
 
 
-def capture(work: Callable[[], None], device: torch.device) -> torch.cuda.CUDAGraph:
-    """Run `work` once to compile it, and record it. `work` must read and write persistent buffers only."""
+def capture(works: Sequence[Callable[[], None]], device: torch.device) -> list[torch.cuda.CUDAGraph]:
+    """A graph of each work, all in one pool of memory, so they must never run at the same time.
+
+    The first is run once beforehand, which must compile all that any of them needs. Each must read and write
+    persistent buffers only.
+    """
     with LOCK, torch.cuda.device(device):
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream, pool, graphs = torch.cuda.Stream(), torch.cuda.graph_pool_handle(), []
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
-            work()
-        # "thread_local" lets other threads, NCCL's watchdog among them, go on using the GPU during the capture.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            work()
+            works[0]()
+        for work in works:
+            graphs.append(torch.cuda.CUDAGraph())
+            # "thread_local" lets other threads, NCCL's watchdog among them, go on using the GPU during the capture.
+            with torch.cuda.graph(graphs[-1], pool, stream, capture_error_mode="thread_local"):
+                work()
         torch.cuda.current_stream().wait_stream(stream)
-    return graph
+    return graphs
+
+
+def upload(buffer: torch.Tensor, value: torch.Tensor) -> None:
+    """Copy from the host into a persistent buffer, without waiting for the device."""
+    buffer.copy_(value.pin_memory() if buffer.is_cuda else value, non_blocking=True)

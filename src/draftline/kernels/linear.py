@@ -1,0 +1,55 @@
+"""The three matrix products of a linear layer, y = x Wᵀ, dx = dy W and dW += dyᵀ x, plain or in FP8."""
+
+import platform
+
+import torch
+from torch import Tensor
+
+from draftline.kernels.rows import Rows, transpose
+
+# PyTorch's usual fp32 product on x86 is MKL's, which runs at a third of oneDNN's speed on AMD processors.
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
+_LEAST_FOR_ONEDNN = 1 << 25  # multiplications; below this its set-up costs more than it gains
+
+
+def product(left: Rows, right: Rows, dtype: torch.dtype, *, exact_sums: bool = False) -> Tensor:
+    """left · rightᵀ. FP8 tensor cores sum in about 14 bits, unless asked for `exact_sums`, which is a little slower."""
+    if left.scales is None or right.scales is None:
+        return _plain_product(left.values, right.values)
+    if not left.values.is_cuda:
+        return _plain_product(left.widen(), right.widen()).to(dtype)
+    scales = left.scales[:, None], right.scales[None]
+    return torch._scaled_mm(left.values, right.values.T, *scales, out_dtype=dtype, use_fast_accum=not exact_sums)
+
+
+def _plain_product(left: Tensor, right: Tensor) -> Tensor:
+    is_large = len(left) * right.numel() >= _LEAST_FOR_ONEDNN
+    if _HAS_ONEDNN and left.is_cpu and left.dtype == torch.float32 and is_large:
+        return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
+    return left @ right.T
+
+
+def flip(matrix: Rows) -> Rows:
+    """The transposed matrix."""
+    return Rows(matrix.values.T) if matrix.scales is None else transpose(*matrix)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """total += left · right, with `total` in fp32 and no rounded copy of the product in between."""
+    if not total.is_cuda:
+        total += _plain_product(left.float(), right.float().T)
+    elif left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+
+
+def linear_backward(gradient: Rows, inputs: Rows, weight: Rows, weight_gradient: Tensor, dtype: torch.dtype) -> Tensor:
+    """Add to `weight_gradient`, and return the gradient of `inputs`."""
+    if gradient.scales is None or inputs.scales is None:
+        add_product(weight_gradient, gradient.values.T, inputs.values)
+    else:
+        left, right = transpose(gradient.values, None), transpose(inputs.values, gradient.scales * inputs.scales)
+        weight_gradient += product(left, right, dtype, exact_sums=True)
+        del left, right
+    return product(gradient, flip(weight), dtype)
