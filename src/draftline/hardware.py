@@ -6,7 +6,7 @@ import torch
 
 from draftline.errors import InputError
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}  # FP8 is for products only
 
 
 def pick_device(kind: str | None) -> torch.device:
@@ -26,3 +26,16 @@ def synchronize(device: torch.device) -> None:
 
 def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def free_memory(device: torch.device) -> int | None:
+    """Bytes that a new tensor could have, less a margin for libraries and fragments. None on a CPU."""
+    if device.type != "cuda":
+        return None
+    torch.cuda.empty_cache()
+    return int(0.9 * torch.cuda.mem_get_info(device)[0]) - (1 << 30)
+
+
+def has_fp8(device: torch.device) -> bool:
+    """Products with a scale for each row need Ada, Hopper or later."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)

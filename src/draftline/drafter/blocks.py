@@ -5,6 +5,7 @@ predicts the token there.
 """
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -13,15 +14,18 @@ from torch import Tensor
 
 from draftline.data.plan import Batch
 from draftline.drafter.spec import Sight
-from draftline.kernels.block_attention import Spans
+from draftline.kernels.block_attention import Attend, Spans
 
 
 class Blocks(NamedTuple):
     anchors: Tensor  # [A] ascending indices into the batch
     positions: Tensor  # [A] of the anchors in their documents, which is also the length of their contexts
-    tokens: Tensor  # [A] at the anchors
+    embedded: Tensor  # [A, hidden]: the target's embedding of the tokens at the anchors
     labels: Tensor  # [A, B-1]
     weights: Tensor  # [A, B-1] fp32; zero after the end of an answer, and in blocks that only pad
+
+
+Pass = tuple[Blocks, Mapping[Sight, Attend]]  # some of a batch's blocks, and how each kind of layer attends for them
 
 
 def slot_weights(block_size: int) -> np.ndarray:
@@ -30,7 +34,7 @@ def slot_weights(block_size: int) -> np.ndarray:
     return np.exp(-np.arange(block_size - 1) / scale).astype(np.float32)
 
 
-def make_blocks(batch: Batch, num_anchors: int, block_size: int) -> Blocks:
+def make_blocks(batch: Batch, num_anchors: int, block_size: int, embedding: Tensor) -> Blocks:
     """Exactly `num_anchors` blocks, on the CPU. Those that pad have no context, so attention skips them."""
     is_real = np.arange(num_anchors) < len(batch.anchors)
     anchors = np.full(num_anchors, batch.anchors[-1] if len(batch.anchors) else 0)
@@ -39,14 +43,13 @@ def make_blocks(batch: Batch, num_anchors: int, block_size: int) -> Blocks:
     continues = np.pad(batch.supervised & (batch.positions > 0), (0, block_size))
     in_answer = np.logical_and.accumulate(continues[places], axis=1) & is_real[:, None]
     labels = np.pad(batch.tokens, (0, block_size))[places]
-    fields = (
-        anchors,
-        batch.positions[anchors] * is_real,
-        batch.tokens[anchors],
-        labels,
-        in_answer * slot_weights(block_size),
+    return Blocks(
+        anchors=torch.from_numpy(anchors),
+        positions=torch.from_numpy(batch.positions[anchors] * is_real),
+        embedded=embedding.index_select(0, torch.from_numpy(batch.tokens[anchors])),
+        labels=torch.from_numpy(labels),
+        weights=torch.from_numpy(in_answer * slot_weights(block_size)),
     )
-    return Blocks(*map(torch.from_numpy, fields))
 
 
 def slot_positions(positions: Tensor, block_size: int) -> Tensor:

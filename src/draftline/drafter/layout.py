@@ -1,7 +1,6 @@
 """The z-lab file layout, which dflash, vLLM, SGLang and llama.cpp read: config.json and model.safetensors."""
 
 import json
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +18,10 @@ from draftline.target.source import Source
 
 FORMAT_VERSION = 1
 
-# Our modules within a layer, and the equal parts that each is stored as.
+# Our modules within a layer, and the parts that each is stored as.
 _STORED_AS = {
     "attention_norm": ["input_layernorm"],
-    "query": ["self_attn.q_proj"],
-    "key_value": ["self_attn.k_proj", "self_attn.v_proj"],
+    "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
     "query_norm": ["self_attn.q_norm"],
     "key_norm": ["self_attn.k_norm"],
     "output": ["self_attn.o_proj"],
@@ -43,16 +41,17 @@ _FIXED = {
 }
 
 
-def stored_tensors(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def stored_tensors(drafter: Drafter) -> dict[str, Tensor]:
     """Views of a drafter's parameters, under the names that files use."""
     stored = {}
-    for name, tensor in parameters.items():
+    for name, tensor in drafter.state_dict().items():
         if not name.startswith("layers."):
             stored[name] = tensor
             continue
         _, number, module, kind = name.split(".")
         parts = _STORED_AS[module]
-        stored |= {f"layers.{number}.{p}.{kind}": view for p, view in zip(parts, tensor.chunk(len(parts)), strict=True)}
+        views = tensor.split(list(drafter.spec.qkv_sizes)) if module == "qkv" else tensor.chunk(len(parts))
+        stored |= {f"layers.{number}.{part}.{kind}": view for part, view in zip(parts, views, strict=True)}
     return stored
 
 
@@ -130,7 +129,7 @@ def from_config(config: dict[str, Any]) -> DrafterSpec:
 
 
 def export(drafter: Drafter, folder: Path) -> None:
-    tensors = {name: view.to("cpu", copy=True) for name, view in stored_tensors(drafter.state_dict()).items()}
+    tensors = {name: view.to("cpu", copy=True) for name, view in stored_tensors(drafter).items()}
     dtype = str(drafter.fc.weight.dtype).removeprefix("torch.")
     with new_folder(folder) as draft:
         save_file(tensors, draft / "model.safetensors", {"format": "pt"})
@@ -183,7 +182,7 @@ def load(name: str, device: torch.device, dtype: torch.dtype) -> Drafter:
             found |= {key.removeprefix("model."): tensor for key, tensor in load_file(path).items()}
         except SafetensorError as error:
             raise InputError(f"{path} is damaged ({error}). Copy or download it again.") from error
-    wanted = stored_tensors(drafter.state_dict())
+    wanted = stored_tensors(drafter)
     for key, view in wanted.items():
         if key not in found or found[key].shape != view.shape:
             raise InputError(

@@ -2,6 +2,7 @@
 
 T rows of context, Q rows of blocks, H hidden size, D head size. There is no batch dimension.
 The context passes through no layer, so its keys and values are made once and serve any number of blocks.
+This is the plain form, which decodes and which `fused` must equal.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,8 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
 from draftline.drafter.spec import DrafterSpec, Sight
 from draftline.kernels.block_attention import Attend
+from draftline.kernels.rope import Rotation
+from draftline.kernels.swiglu import plain_swiglu
 
 
 class KeysValues(NamedTuple):
@@ -22,43 +25,38 @@ class KeysValues(NamedTuple):
     values: Tensor  # [rows, key heads, D]
 
 
-class Rotation(NamedTuple):
-    cos: Tensor  # [rows, 1, D/2] fp32
-    sin: Tensor
-
-    def apply(self, heads: Tensor) -> Tensor:
-        first, second = heads.chunk(2, -1)
-        turned = [first * self.cos - second * self.sin, second * self.cos + first * self.sin]
-        return torch.cat(turned, -1).to(heads.dtype)
-
-
 class Layer(nn.Module):
     def __init__(self, spec: DrafterSpec) -> None:
         super().__init__()
         hidden, bias = spec.hidden_size, spec.attention_bias
-        self.head_dim = spec.head_dim
+        self.spec = spec
         self.attention_norm = nn.RMSNorm(hidden, spec.norm_eps)
-        self.query = nn.Linear(hidden, spec.num_heads * spec.head_dim, bias)
-        self.key_value = nn.Linear(hidden, 2 * spec.num_key_heads * spec.head_dim, bias)
+        self.qkv = nn.Linear(hidden, sum(spec.qkv_sizes), bias)
         self.query_norm = nn.RMSNorm(spec.head_dim, spec.norm_eps)
         self.key_norm = nn.RMSNorm(spec.head_dim, spec.norm_eps)
-        self.output = nn.Linear(spec.num_heads * spec.head_dim, hidden, bias)
+        self.output = nn.Linear(spec.qkv_sizes[0], hidden, bias)
         self.mlp_norm = nn.RMSNorm(hidden, spec.norm_eps)
         self.gate_up = nn.Linear(hidden, 2 * spec.intermediate_size, bias=False)
         self.down = nn.Linear(spec.intermediate_size, hidden, bias=False)
 
     def keys_values(self, rows: Tensor, rotation: Rotation) -> KeysValues:
-        keys, values = self.key_value(rows).unflatten(1, (2, -1, self.head_dim)).unbind(1)
-        return KeysValues(rotation.apply(self.key_norm(keys)), values.contiguous())
+        """Of the context, which has no queries."""
+        spec, skipped = self.spec, self.spec.qkv_sizes[0]
+        projected = F.linear(rows, self.qkv.weight[skipped:], self.qkv.bias[skipped:] if spec.attention_bias else None)
+        keys, values = projected.unflatten(1, (2, -1, spec.head_dim)).unbind(1)
+        return KeysValues(rotation.apply(self.key_norm(keys)), values)
 
     def forward(self, hidden: Tensor, rotation: Rotation, context: KeysValues, attend: Attend) -> Tensor:
-        normed = self.attention_norm(hidden)
-        queries = rotation.apply(self.query_norm(self.query(normed).unflatten(1, (-1, self.head_dim))))
-        own = self.keys_values(normed, rotation)
-        mixed = attend(queries, torch.cat([context.keys, own.keys]), torch.cat([context.values, own.values]))
+        queries, keys, values = split_heads(self.qkv(self.attention_norm(hidden)), self.spec)
+        queries, keys = rotation.apply(self.query_norm(queries)), rotation.apply(self.key_norm(keys))
+        mixed = attend(queries, torch.cat([context.keys, keys]), torch.cat([context.values, values]))
         hidden = hidden + self.output(mixed.flatten(1))
-        gate, up = self.gate_up(self.mlp_norm(hidden)).chunk(2, -1)
-        return hidden + self.down(F.silu(gate) * up)
+        return hidden + self.down(plain_swiglu(self.gate_up(self.mlp_norm(hidden))))
+
+
+def split_heads(qkv: Tensor, spec: DrafterSpec) -> list[Tensor]:
+    """Views [rows, heads, D] of the queries, the keys and the values."""
+    return [part.unflatten(1, (-1, spec.head_dim)) for part in qkv.split(list(spec.qkv_sizes), 1)]
 
 
 class Drafter(nn.Module):
@@ -81,18 +79,17 @@ class Drafter(nn.Module):
         self.frequencies, self.rotation_scale = rotary.inv_freq.to(device), rotary.attention_scaling
 
     def rotation(self, positions: Tensor) -> Rotation:
-        angles = positions[:, None, None].float() * self.frequencies
-        return Rotation(angles.cos() * self.rotation_scale, angles.sin() * self.rotation_scale)
+        return Rotation.at(positions, self.frequencies, self.rotation_scale)
 
     def context(self, features: Tensor, positions: Tensor) -> list[KeysValues]:
         """Each layer's keys and values for features [T, taps · H] at positions [T]."""
         rows, rotation = self.hidden_norm(self.fc(features)), self.rotation(positions)
         return [layer.keys_values(rows, rotation) for layer in self.layers]
 
-    def embed(self, anchor_tokens: Tensor, embedding: Tensor, block_size: int) -> Tensor:
-        """[Q, H]: for each anchor its own row of the target's embedding, then the mask token's."""
-        tokens = F.pad(anchor_tokens[:, None], (0, block_size - 1), value=self.spec.mask_token)
-        return F.embedding(tokens.flatten(), embedding) * self.spec.embedding_scale
+    def embed(self, anchors: Tensor, mask: Tensor, block_size: int) -> Tensor:
+        """[Q, H] from rows of the target's embedding: each anchor's [A, H], followed by the mask token's [H]."""
+        blocks = torch.cat([anchors[:, None], mask.expand(len(anchors), block_size - 1, -1)], 1)
+        return blocks.flatten(0, 1) * self.spec.embedding_scale
 
     def forward(
         self,

@@ -43,6 +43,10 @@ class DrafterSpec:
     def feature_size(self) -> int:
         return len(self.taps) * self.hidden_size
 
+    @property
+    def qkv_sizes(self) -> tuple[int, int, int]:
+        return self.num_heads * self.head_dim, self.num_key_heads * self.head_dim, self.num_key_heads * self.head_dim
+
 
 def spread_taps(num_target_layers: int, count: int) -> tuple[int, ...]:
     """Evenly from layer 1 to the third last. Never the last, which engines read on either side of the final norm."""

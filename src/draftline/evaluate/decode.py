@@ -40,12 +40,14 @@ class Proposer:
 
     def block(self, anchor_token: int, size: int) -> Tensor:
         """The drafter's output [size, hidden] for an anchor that follows the context."""
-        token, anchor = torch.tensor([[anchor_token], [self.length]], device=self.embedding.device)
+        anchor = torch.tensor([self.length], device=self.embedding.device)
         attends = {
             sight: DenseAttention(visible_spans(anchor, anchor, size, self.length, sight), self.length + size)
             for sight in set(self.drafter.spec.sights)
         }
-        hidden = self.drafter.embed(token, self.embedding, size)
+        hidden = self.drafter.embed(
+            self.embedding[anchor_token][None], self.embedding[self.drafter.spec.mask_token], size
+        )
         return self.drafter(hidden, slot_positions(anchor, size), self.context, attends)
 
 

@@ -91,16 +91,19 @@ class Loop:
         sums = self._go_through(self.stream.training(position.step), reduce=True)
         rate, norm = self.job.recipe.rate_at(position.step), math.sqrt(sums.squared_norm) / (sums.weight or 1)
         row: dict[str, Any] = {"step": position.step, **sums.figures(), "learning_rate": rate}
-        if math.isfinite(sums.loss) and math.isfinite(norm):
+        is_finite = math.isfinite(sums.loss) and math.isfinite(norm)
+        if is_finite and sums.weight:
+            self.optimizer.update(rate, sums.weight, norm)
+            self.step.weights_changed()
+        else:
+            self.optimizer.clear_gradients()
+        if is_finite:
             position.skipped_in_a_row = 0
             row["gradient_norm"] = norm
-            if sums.weight:
-                self.optimizer.update(rate, sums.weight, norm)
         else:
             position.skipped += 1
             position.skipped_in_a_row += 1
             self._say(f"Skipped step {position.step}: its loss or gradient is not finite ({position.skipped} so far).")
-        self.optimizer.clear_gradients()
         return row | {"skipped_steps": position.skipped}, sums.tokens
 
     def _go_through(self, items: list[Item], *, reduce: bool) -> Sums:

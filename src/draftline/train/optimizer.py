@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from draftline.drafter.model import Drafter
+from draftline.kernels.adamw import Update, adamw, sum_squares
 from draftline.train.team import Team
 
 STATE = ("master", "mean", "square")  # of each parameter: fp32 weights and Adam's two moments
@@ -38,7 +39,7 @@ class Optimizer:
         offsets, edges = {}, [0]
         for share in shares:
             edges.append(edges[-1])
-            for name in share:
+            for name in sorted(share, key=lambda name: -self._parameters[name].ndim):  # only matrices decay
                 offsets[name] = edges[-1]
                 edges[-1] += sizes[name]
         self._shards = [slice(start, end) for start, end in pairwise(edges)]
@@ -54,10 +55,11 @@ class Optimizer:
         self.gradients = {name: view(self._gradients, name) for name in self._parameters}
         self._own = self._shards[team.index]
         # In fp32 `float` copies nothing, so the weights are their own masters.
-        self._master = self._weights[self._own].float()
-        flats = self._master, torch.zeros_like(self._master), torch.zeros_like(self._master)
+        master = self._weights[self._own].float()
+        self._flats = master, torch.zeros_like(master), torch.zeros_like(master)
+        self._matrices_end = sum(sizes[name] for name in shares[team.index] if self._parameters[name].ndim == 2)
         self.state = {
-            name: {kind: view(flat, name, self._own.start) for kind, flat in zip(STATE, flats, strict=True)}
+            name: {kind: view(flat, name, self._own.start) for kind, flat in zip(STATE, self._flats, strict=True)}
             for name in shares[team.index]
         }
 
@@ -68,40 +70,31 @@ class Optimizer:
             for kind, tensor in tensors.items():
                 if (value := read(name, kind)) is not None:
                     tensor.copy_(value)
+        self._weights[self._own] = self._flats[0]
         self._publish()
 
     def reduce(self) -> Tensor:
         """Sum the ranks' gradients at their owners. Returns the squared norm of this rank's share."""
         for owner, shard in enumerate(self._shards):
             self.team.sum_to(owner, self._gradients[shard])
-        return torch.linalg.vector_norm(self._gradients[self._own].view(-1, _ALIGNMENT), dim=1).square().sum()
+        return sum_squares(self._gradients[self._own])
 
     def update(self, rate: float, weight: float, norm: float) -> None:
-        """After `reduce`. `weight` is the step's total loss weight, and `norm` that of the mean gradient."""
+        """After `reduce`; also clears the gradients. `weight` is the step's total, and `norm` the mean gradient's."""
         self.num_updates += 1
-        divisor = self._master.new_full((), weight * max(1.0, norm / _CLIP_NORM))
-        count = self._master.new_full((), self.num_updates)
-        for is_matrix in (True, False):
-            names = [name for name in self.state if (self._parameters[name].ndim == 2) == is_matrix]
-            if names:
-                masters, means, squares = ([self.state[name][kind] for name in names] for kind in STATE)
-                torch._fused_adamw_(
-                    *(masters, [self.gradients[name] for name in names], means, squares, [], [count] * len(names)),
-                    lr=rate,
-                    beta1=_BETAS[0],
-                    beta2=_BETAS[1],
-                    weight_decay=_WEIGHT_DECAY * is_matrix,
-                    eps=1e-8,
-                    amsgrad=False,
-                    maximize=False,
-                    grad_scale=divisor,
-                )
+        scale = 1 / (weight * max(1.0, norm / _CLIP_NORM))
+        flats = *self._flats, self._gradients[self._own], self._weights[self._own]
+        for part, decay in ((slice(self._matrices_end), _WEIGHT_DECAY), (slice(self._matrices_end, None), 0.0)):
+            master, mean, square, gradient, weights = (flat[part] for flat in flats)
+            adamw(master, mean, square, gradient, weights, Update(rate, decay, *_BETAS, self.num_updates, scale))
+        for shard in self._shards:
+            if shard != self._own:
+                self._gradients[shard].zero_()
         self._publish()
 
     def clear_gradients(self) -> None:
         self._gradients.zero_()
 
     def _publish(self) -> None:
-        self._weights[self._own] = self._master
         for owner, shard in enumerate(self._shards):
             self.team.broadcast(owner, self._weights[shard])

@@ -1,21 +1,26 @@
 """Forward and backward for one batch, on persistent buffers, and on a GPU as one CUDA graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from draftline.data.plan import Batch, assemble
-from draftline.drafter.blocks import Blocks, make_blocks, slot_positions, visible_spans
-from draftline.drafter.model import Drafter, KeysValues, Layer
+from draftline.drafter.blocks import Blocks, Pass, make_blocks, visible_spans
+from draftline.drafter.fused import FusedDrafter
+from draftline.drafter.model import Drafter
+from draftline.drafter.plain import PlainDrafter
 from draftline.drafter.spec import Sight
+from draftline.hardware import free_memory
 from draftline.kernels.block_attention import Attend, FlexAttention, PerBlockAttention, flex_kernel
-from draftline.kernels.compiling import LOCK, capture, compile_fixed
+from draftline.kernels.compiling import LOCK, capture, compile_fixed, upload
 from draftline.kernels.head_loss import HeadLoss
+from draftline.kernels.rows import FP8_ALIGNMENT
+from draftline.kernels.span_attention import SpanAttention
 from draftline.target.weights import Borrowed
+from draftline.train.memory import Economy, choose_economy
 
 
 @dataclass(frozen=True)
@@ -24,93 +29,87 @@ class StepOptions:
     num_anchors: int
     longest_document: int
     attention: str
+    fp8: bool = False
     eager: bool = False
-    gradient_checkpointing: bool = False
-    # Blocks do not see each other, so they can go forward and backward a part at a time against one context. That
-    # bounds the activations as recomputing them would, at almost no cost.
-    slots_per_pass: int = 16384
+    gradient_checkpointing: bool | None = None
+    economy: Economy | None = None  # by default, from the free memory
 
 
 class Step:
     """`run` adds a batch's gradients into `gradients`, and its sums into `totals`. Nothing is averaged here."""
 
-    def __init__(self, drafter: Drafter, borrowed: Borrowed, gradients: Sequence[Tensor], options: StepOptions) -> None:
-        """`gradients` are fp32, in the order of the drafter's parameters, and are left at zero."""
-        self.drafter, self.embedding, self.options = drafter, borrowed.embedding, options
-        self.parameters, self.gradients = list(drafter.parameters()), list(gradients)
-        spec, device = drafter.spec, borrowed.head.device
-        self.num_passes = -(-options.num_anchors // max(1, options.slots_per_pass // spec.block_size))
-        self.num_blocks = -(-options.num_anchors // self.num_passes) * self.num_passes
-
-        self.features = borrowed.head.new_zeros(options.token_budget, spec.feature_size)  # the caller fills this
-        self.totals = torch.zeros(4, device=device)  # weighted loss, weight, correct slots, slots
-        self._positions = torch.zeros(options.token_budget, dtype=torch.int64, device=device)
-        empty = make_blocks(assemble([], options.token_budget), self.num_blocks, spec.block_size)
-        self._blocks = Blocks(*(tensor.to(device) for tensor in empty))
-
-        is_fast = device.type == "cuda" and not options.eager
+    def __init__(
+        self, drafter: Drafter, borrowed: Borrowed, gradients: Mapping[str, Tensor], options: StepOptions
+    ) -> None:
+        """`gradients` are fp32, by the names of the drafter's parameters, and are left at zero."""
+        self.drafter, self.options, self.embedding = drafter, options, borrowed.embedding
+        spec, like = drafter.spec, drafter.fc.weight.detach()
+        self.features = like.new_zeros(options.token_budget, spec.feature_size)  # the caller fills this
+        self.totals = like.new_zeros(4, dtype=torch.float32)  # as `HeadResult.figures`
+        self._positions = like.new_zeros(options.token_budget, dtype=torch.int64)
         with LOCK:
-            self._head_loss = HeadLoss(borrowed.head, compiled=is_fast)
-            # One layer is compiled, and serves them all. Flex attention has no usable form but the compiled one.
-            compiles_layer = is_fast and options.attention == "flex"
-            self._flex = compile_fixed(flex_kernel) if options.attention == "flex" and not is_fast else flex_kernel
-            self._run_layer: Callable[..., Tensor] = compile_fixed(Layer.forward) if compiles_layer else Layer.forward
-            if options.gradient_checkpointing:
-                self._run_layer = partial(checkpoint, self._run_layer, use_reentrant=False, preserve_rng_state=False)
-            self.graph = capture(self._compute, device) if is_fast else None
-        for tensor in (self.totals, *self.gradients):
+            head = HeadLoss(borrowed.head.to(like.device), fp8=options.fp8)
+            mask = borrowed.embedding[spec.mask_token].to(like.device)
+            self.economy = options.economy or self._choose_economy()
+            kind = PlainDrafter if options.eager else FusedDrafter
+            self._model = kind(drafter, gradients, mask, head, self.economy.num_recomputed)
+            self._flex = compile_fixed(flex_kernel) if options.attention == "flex" else flex_kernel
+
+            self._num_passes = -(-options.num_anchors // max(1, self.economy.slots_per_pass // spec.block_size))
+            multiple = FP8_ALIGNMENT if options.fp8 else 1
+            self._pass_size = -(-options.num_anchors // (self._num_passes * multiple)) * multiple
+            empty = self._make_blocks(assemble([], options.token_budget))
+            self._blocks = Blocks(*(tensor.to(like.device) for tensor in empty))
+            # A graph for each number of passes, so that a batch short of anchors skips those that would only pad.
+            works = [partial(self._compute, count + 1) for count in range(self._num_passes)]
+            self.graphs = capture(works, like.device) if like.is_cuda and not options.eager else []
+        for tensor in (self.totals, *gradients.values()):
             tensor.zero_()
+
+    def weights_changed(self) -> None:
+        """Call after each update: FP8 weights are quantised once for all the batches of a step."""
+        self._model.weights_changed()
 
     def run(self, batch: Batch) -> None:
         """`features` must hold the batch's features. Returns without waiting for the device."""
-        blocks = make_blocks(batch, self.num_blocks, self.drafter.spec.block_size)
-        inputs = (torch.from_numpy(batch.positions), *blocks)
-        for buffer, value in zip((self._positions, *self._blocks), inputs, strict=True):
-            buffer.copy_(value.pin_memory() if buffer.is_cuda else value, non_blocking=True)
-        if self.graph:
-            self.graph.replay()
+        num_passes = -(-len(batch.anchors) // self._pass_size)
+        if not num_passes:
+            return
+        upload(self._positions, torch.from_numpy(batch.positions))
+        for buffer, value in zip(self._blocks, self._make_blocks(batch), strict=True):
+            upload(buffer, value)
+        if self.graphs:
+            self.graphs[num_passes - 1].replay()
         else:
             with LOCK:
-                self._compute()
+                self._compute(num_passes)
 
-    @torch.enable_grad()
-    def _compute(self) -> None:
-        context = self.drafter.context(self.features, self._positions)
-        cut = [KeysValues(*(part.detach().requires_grad_() for part in pair)) for pair in context]
-        leaves = [part for pair in cut for part in pair]
-        sums = [torch.zeros_like(leaf, dtype=torch.float32) for leaf in leaves]
-        for fields in zip(*(tensor.chunk(self.num_passes) for tensor in self._blocks), strict=True):
-            hidden, gradient = self._forward(Blocks(*fields), cut)
-            _accumulate([hidden], [gradient], [*self.parameters, *leaves], [*self.gradients, *sums])
-        outputs = [part for pair in context for part in pair]
-        _accumulate(outputs, [total.to(self.features.dtype) for total in sums], self.parameters, self.gradients)
+    def _choose_economy(self) -> Economy:
+        options, spec, element_size = self.options, self.drafter.spec, self.features.element_size()
+        free = free_memory(self.features.device)
+        if free is not None and options.fp8:
+            free -= sum(parameter.numel() for parameter in self.drafter.parameters())
+        num_slots = options.num_anchors * spec.block_size
+        return choose_economy(spec, options.token_budget, num_slots, element_size, free, options.gradient_checkpointing)
 
-    def _forward(self, blocks: Blocks, context: list[KeysValues]) -> tuple[Tensor, Tensor]:
-        """The rows that the head reads, and the loss's gradient with respect to them."""
-        spec = self.drafter.spec
-        attends = {sight: self._attend(blocks, sight) for sight in set(spec.sights)}
-        # With a gradient wanted for its input too, the first layer is the same compiled function as the others.
-        hidden = self.drafter.embed(blocks.tokens, self.embedding, spec.block_size).requires_grad_()
-        positions = slot_positions(blocks.positions, spec.block_size)
-        hidden = self.drafter(hidden, positions, context, attends, self._run_layer)
-        hidden = hidden.unflatten(0, (-1, spec.block_size))[:, 1:].flatten(0, 1)
-        weights = blocks.weights.flatten()
-        loss, gradient, correct = self._head_loss(hidden, blocks.labels.flatten(), weights)
-        self.totals += torch.stack([loss, weights.sum(), (correct & (weights > 0)).sum(), (weights > 0).sum()])
-        return hidden, gradient
+    def _make_blocks(self, batch: Batch) -> Blocks:
+        return make_blocks(batch, self._num_passes * self._pass_size, self.drafter.spec.block_size, self.embedding)
+
+    def _compute(self, num_passes: int) -> None:
+        for figures in self._model.add_gradients(self.features, self._positions, self._passes(num_passes)):
+            self.totals += figures
+
+    def _passes(self, count: int) -> Iterator[Pass]:
+        for start in range(0, count * self._pass_size, self._pass_size):
+            blocks = Blocks(*(tensor[start : start + self._pass_size] for tensor in self._blocks))
+            yield blocks, {sight: self._attend(blocks, sight) for sight in set(self.drafter.spec.sights)}
 
     def _attend(self, blocks: Blocks, sight: Sight) -> Attend:
-        options = self.options
-        spans = visible_spans(
-            blocks.anchors, blocks.positions, self.drafter.spec.block_size, options.token_budget, sight
-        )
+        options, block_size = self.options, self.drafter.spec.block_size
+        spans = visible_spans(blocks.anchors, blocks.positions, block_size, options.token_budget, sight)
         num_keys = options.token_budget + spans.own_end.numel()
+        if options.attention == "triton":
+            return SpanAttention(spans, num_keys)
         if options.attention == "flex":
             return FlexAttention(spans, num_keys, self._flex)
         return PerBlockAttention(spans, num_keys, min(options.longest_document, sight.window or options.token_budget))
-
-
-def _accumulate(outputs: list[Tensor], seeds: list[Tensor], inputs: Sequence[Tensor], sums: Sequence[Tensor]) -> None:
-    for total, gradient in zip(sums, torch.autograd.grad(outputs, inputs, seeds, allow_unused=True), strict=True):
-        if gradient is not None:
-            total += gradient
