@@ -9,6 +9,14 @@ class RunError(RuntimeError):
     """A run failed for a reason that is already put into words. Exit status 1."""
 
 
+class PreflightError(RunError):
+    def __init__(self, check: str, finding: str) -> None:
+        super().__init__(
+            f'The preflight check "{check}" failed: {finding}. A drafter trained like this would serve badly. '
+            "Check that the target's files are whole, and try --precision fp32 to rule out rounding."
+        )
+
+
 class Stopped(KeyboardInterrupt):
     """A signal ended a run before its last step. The exit status is 128 plus the signal's number."""
 

@@ -1,11 +1,13 @@
 """A frozen transformers model, and hooks that read its residual stream."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
@@ -14,14 +16,23 @@ from draftline.target.source import Source
 
 
 def load_model(source: Source, device: torch.device, dtype: torch.dtype) -> Any:
-    model, loading = AutoModelForCausalLM.from_pretrained(
-        source.shards[0].parent,
-        dtype=dtype,
-        device_map={"": device},
-        use_safetensors=True,
-        trust_remote_code=source.trust_remote_code,
-        output_loading_info=True,
-    )
+    config = copy.deepcopy(source.config)
+    if source.quantisation == "fp8":  # transformers' FP8 layers would fetch their kernels from the network
+        config.quantization_config = {**config.quantization_config, "dequantize": True}
+    try:
+        model, loading = AutoModelForCausalLM.from_pretrained(
+            source.shards[0].parent,
+            config=config,
+            dtype=dtype,
+            device_map={"": device},
+            use_safetensors=True,
+            trust_remote_code=source.trust_remote_code,
+            output_loading_info=True,
+        )
+    except ImportError as error:
+        raise InputError(f"The target {source.name} needs another package: {str(error).strip()}") from error
+    except SafetensorError as error:
+        raise InputError(f"The weights of {source.name} are damaged ({error}). Download them again.") from error
     if missing := sorted(loading["missing_keys"]):
         raise InputError(
             f"The target {source.name} lacks {len(missing)} weights, such as {missing[0]}. "

@@ -45,6 +45,11 @@ class Source:
         """The language model's config, also inside a vision-language wrapper."""
         return self.config.get_text_config(decoder=True)
 
+    @property
+    def quantisation(self) -> str | None:
+        """The checkpoint's `quant_method`. "fp8" is that of published FP8 checkpoints, with block scales."""
+        return (getattr(self.config, "quantization_config", None) or {}).get("quant_method")
+
     @cached_property
     def shards(self) -> list[Path]:
         """The weight files, downloaded on first use."""

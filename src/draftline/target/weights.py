@@ -14,7 +14,7 @@ from draftline.target.source import Source
 
 
 class Borrowed(NamedTuple):
-    """What a drafter uses of its target. Each is [vocabulary, hidden]; tied, they are one tensor."""
+    """What a drafter uses of its target. Each is [vocabulary, hidden], on the host; tied, they are one tensor."""
 
     embedding: Tensor
     head: Tensor
@@ -38,23 +38,46 @@ class Weights:
         return next((key for key in (name, *(prefix + inner for prefix in prefixes)) if key in self.shard_of), None)
 
     def read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """An FP8 matrix comes multiplied by its block scales."""
+        tensor = self._stored(name).to(device)
+        if self.find(f"{name}_scale_inv") is None:
+            return tensor.to(dtype)
+        scales = self._stored(f"{name}_scale_inv").to(device).float()
+        if scales.numel() > 1:
+            height, width = self.source.config.quantization_config.get("weight_block_size") or (128, 128)
+            scales = scales.repeat_interleave(height, 0).repeat_interleave(width, 1)[: len(tensor), : tensor.shape[1]]
+        return tensor.float().mul_(scales).to(dtype)
+
+    def _stored(self, name: str) -> Tensor:
         key = self.find(name)
         if key is None:
             raise InputError(f"The target {self.source.name} has no weight {name}. Check that its download is whole.")
         # Opened for each tensor, so that the mapped pages do not add up in this process.
         with safe_open(self.shard_of[key], "pt") as file:
-            return file.get_tensor(key).to(device, copy=True).to(dtype)
+            return file.get_tensor(key)
 
-    def borrow(self, device: torch.device, dtype: torch.dtype) -> Borrowed:
-        """Load the embedding and the head, and nothing else."""
-        model = skeleton(self.source)
+    def borrowed_names(self, model: Any) -> tuple[str, str]:
+        """Of the embedding and the head, given the skeleton. They are equal if the head is tied."""
         names = {module: f"{name}.weight" for name, module in model.named_modules()}
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-        rows = self.read(names[embedding], device, dtype)
         is_tied = head.weight is embedding.weight or getattr(self.source.config, "tie_word_embeddings", False)
-        if is_tied and self.find(names[head]) is None:
-            return Borrowed(rows, rows)
-        return Borrowed(rows, self.read(names[head], device, dtype))
+        return names[embedding], names[embedding if is_tied and self.find(names[head]) is None else head]
+
+    def borrow(self, dtype: torch.dtype) -> Borrowed:
+        names = self.borrowed_names(skeleton(self.source))
+        tensors = {name: self.read(name, torch.device("cpu"), dtype) for name in set(names)}
+        return Borrowed(*(tensors[name] for name in names))
+
+    def final_norm(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+        """As the model's own class, which knows whether it multiplies by w or by 1 + w."""
+        model = skeleton(self.source)
+        norms = [module for module in model.get_decoder().children() if "norm" in type(module).__name__.lower()]
+        if not norms:
+            return torch.nn.Identity()
+        name = next(name for name, module in model.named_modules() if module is norms[-1])
+        stored = {key: self.read(f"{name}.{key}", device, dtype) for key in norms[-1].state_dict()}
+        norms[-1].load_state_dict(stored, assign=True)
+        return norms[-1]
 
     def fingerprint(self) -> str:
         """Tells fine-tunes of one model apart from a row of each tensor, however the shards are cut."""

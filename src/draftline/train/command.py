@@ -17,12 +17,14 @@ from draftline.files import write_json
 from draftline.hardware import pick_device
 from draftline.kernels.compiling import LOCK
 from draftline.progress import log
+from draftline.target.features import check_servable
 from draftline.target.source import Source
 from draftline.train.documents import check_data
 from draftline.train.folder import RunFolder
 from draftline.train.job import FORMAT_VERSION, Job, settle
 from draftline.train.launcher import launch
 from draftline.train.placement import Layout, choose_layout
+from draftline.train.precision import with_hardware_defaults
 from draftline.train.rank import Rank
 from draftline.train.roles import shortages_explained
 from draftline.train.score import score
@@ -39,12 +41,16 @@ class TrainResult:
 def train(config: TrainConfig) -> TrainResult | None:
     """Under torchrun, every process calls this; the first drafter rank gets the result and the others None."""
     check_data(config)
-    on_gpu = pick_device(config.device).type == "cuda"
+    device = pick_device(config.device)
+    on_gpu = device.type == "cuda"
     num_gpus = torch.cuda.device_count() if on_gpu else 0
     is_torchrun = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR"))
     layout = choose_layout(config, num_gpus, int(os.environ["WORLD_SIZE"]) if is_torchrun else None)
-    source, folder = Source.open(config), RunFolder(config.out)
-    source.chat  # noqa: B018 (a target without a template is refused before its weights are fetched)
+    with LOCK:
+        source, folder = Source.open(config), RunFolder(config.out)
+        source.chat  # noqa: B018 (a target without a template is refused before its weights are fetched)
+        check_servable(source, on_gpu)
+    config = with_hardware_defaults(config, source, device)
     if is_torchrun:
         return _train_under_torchrun(config, source, layout, on_gpu)
     if 0 < num_gpus < layout.size:

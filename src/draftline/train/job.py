@@ -51,7 +51,6 @@ class Job:
 def settle(config: TrainConfig, source: Source, layout: Layout, on_gpu: bool) -> Job:
     """Call with the run folder locked. When a run resumes, options left open keep the values that it began with."""
     folder = RunFolder(config.out)
-    config = _with_hardware_defaults(config, on_gpu)
     earlier = _read_identity(folder)
     target = Weights(source).fingerprint()
     if earlier:
@@ -100,16 +99,6 @@ def settle(config: TrainConfig, source: Source, layout: Layout, on_gpu: bool) ->
     for other in set(folder.documents.iterdir()) - {store}:
         shutil.rmtree(other, ignore_errors=True)
     return Job(config, recipe, spec, layout, str(store))
-
-
-def _with_hardware_defaults(config: TrainConfig, on_gpu: bool) -> TrainConfig:
-    if config.attention == "flex" and not on_gpu:
-        raise InputError("--attention flex needs a GPU: PyTorch has no backward pass for it on a CPU. Use sdpa.")
-    return replace(
-        config,
-        precision=config.precision or ("bf16" if on_gpu else "fp32"),
-        attention=config.attention or ("flex" if on_gpu else "sdpa"),
-    )
 
 
 def _read_identity(folder: RunFolder) -> dict[str, Any] | None:

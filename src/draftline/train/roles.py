@@ -10,12 +10,14 @@ from safetensors import SafetensorError
 
 from draftline.data.store import Documents
 from draftline.drafter.model import Drafter
+from draftline.drafter.preflight import check_export
 from draftline.drafter.start import start_value
 from draftline.errors import InputError, RunError
 from draftline.hardware import DTYPES, pick_device
 from draftline.kernels.compiling import LOCK
 from draftline.progress import log
-from draftline.target.features import load_target
+from draftline.target.features import Target, load_target
+from draftline.target.preflight import probe_batch
 from draftline.target.source import Source
 from draftline.target.weights import Borrowed, Weights
 from draftline.train import checkpoints
@@ -40,33 +42,49 @@ def play_role(job: Job, network: Network) -> None:
         like = torch.empty((), device=device, dtype=dtype).expand(job.recipe.token_budget, job.spec.feature_size)
         return Exchange(network, layout, stream.rounds(steps_done, layout.round_size), like, stop)
 
+    def target() -> Target:
+        return load_target(source, job.spec.taps, device, str(config.target_precision), probe_batch(documents))
+
     if network.rank < layout.num_targets:
-        target = load_target(source, job.spec.taps, device, dtype)
+        loaded = target()
+        torch.cuda.empty_cache()  # what loading has left in the allocator has the wrong sizes for the work to come
         with stop.listening():
-            exchange().serve(target, stream)
+            exchange().serve(loaded, stream)
         return
 
     with LOCK:  # transformers changes process-wide settings while it builds a model
-        feed: Feed = exchange() if layout.num_targets else LocalFeed(load_target(source, job.spec.taps, device, dtype))
-        borrowed = Weights(source).borrow(device, dtype)
-        drafter = Drafter(job.spec, device, dtype)
+        feed: Feed = exchange() if layout.num_targets else LocalFeed(target())
+        step, optimizer, position = _build_drafter(job, network, steps_done, Weights(source).borrow(dtype), documents)
+    with stop.listening():
+        Loop(job, stream, feed, step, optimizer, position, stop).run()
+
+
+def _build_drafter(
+    job: Job, network: Network, steps_done: int, borrowed: Borrowed, documents: Documents
+) -> tuple[Step, Optimizer, checkpoints.Position]:
+    config, is_lead = job.config, network.rank == job.layout.lead
+    drafter = Drafter(job.spec, pick_device(config.device), borrowed.head.dtype)
     optimizer = Optimizer(drafter, network.drafters)
     position = _restore(job, steps_done, optimizer, borrowed)
+    if is_lead:
+        check_export(drafter, job.folder.checkpoints / "preflight.partial")
     options = StepOptions(
         token_budget=job.recipe.token_budget,
         num_anchors=job.recipe.anchors,
         longest_document=int(documents.lengths.max()),
         attention=str(config.attention),
+        fp8=config.precision == "fp8",
         eager=config.eager,
         gradient_checkpointing=config.gradient_checkpointing,
     )
-    step = Step(drafter, borrowed, list(optimizer.gradients.values()), options)
-    if network.rank == layout.lead:
+    step = Step(drafter, borrowed, optimizer.gradients, options)
+    if is_lead:
         size = sum(parameter.numel() for parameter in drafter.parameters()) / 1e6
-        how = f"{config.precision}, {config.attention} attention{', one CUDA graph' if step.graph else ''}"
-        log.info(f"Drafter: {job.recipe.layers} layers, {size:,.1f}M weights, blocks of {job.spec.block_size}; {how}.")
-    with stop.listening():
-        Loop(job, stream, feed, step, optimizer, position, stop).run()
+        how = [str(config.precision), f"{config.attention} attention"]
+        how += [f"{step.economy.num_recomputed} layers recomputed"] * bool(step.economy.num_recomputed)
+        how += ["one CUDA graph"] * bool(step.graphs)
+        log.info(f"Drafter: {job.recipe.layers} layers, {size:,.1f}M weights; {', '.join(how)}.")
+    return step, optimizer, position
 
 
 def _agree_on_start(job: Job, network: Network) -> int:
@@ -102,7 +120,7 @@ def shortages_explained(is_target: bool = False, is_colocated: bool = True) -> I
         ):
             raise
         remedy = (
-            "Lower --token-budget" if is_target else "Lower --anchors or --token-budget, add --gradient-checkpointing"
+            "Lower --token-budget or --target-precision" if is_target else "Lower --token-budget, --anchors or --layers"
         )
         spread = ", or give the target GPUs of its own with --target-ranks" if is_colocated else ""
         raise InputError(f"Out of memory. {remedy}{spread}.") from error

@@ -1,0 +1,81 @@
+"""Checks of a few seconds on the user's own model, for faults that would train well and serve badly."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from draftline.data.plan import Batch, assemble
+from draftline.data.store import Documents
+from draftline.errors import PreflightError
+from draftline.progress import log
+from draftline.target.reference import Reference
+from draftline.target.weights import Weights
+
+_LENGTHS = (80, 5, 37)  # across a kernel's chunk of 64, hardly longer than a convolution, and odd
+# Mean relative errors of a row. Rounding stays well below these; a wrong layer, position or norm comes near 1.
+_TOLERANCE = {"fp32": 2e-3, "bf16": 0.15, "fp8": 0.5}
+_ROUNDING_ACROSS_DOCUMENTS = {"fp32": 1e-3, "bf16": 0.03, "fp8": 0.03}  # experts' products change shape with the batch
+
+
+def probe_batch(documents: Documents) -> Batch:
+    """Beginnings of the first documents, with some padding after them."""
+    pieces = [documents.tokens(index % len(documents))[:length] for index, length in enumerate(_LENGTHS)]
+    return assemble([(tokens, np.zeros(len(tokens), bool)) for tokens in pieces], sum(_LENGTHS) + 6)
+
+
+def relative_error(found: Tensor, wanted: Tensor) -> Tensor:
+    """Along the last dimension. Row by row, since the first token's huge activations would drown all others."""
+    return (found.float() - wanted.float()).norm(dim=-1) / wanted.float().norm(dim=-1).clamp(min=1e-30)
+
+
+def check_features(
+    write_features: Callable[[Batch, Tensor], None], batch: Batch, reference: Reference, precision: str
+) -> None:
+    hidden_size, second = reference.last.shape[1], batch.bounds[1]
+    out = reference.features.new_empty(len(batch.tokens), reference.features.shape[1])
+
+    def features(batch: Batch) -> Tensor:
+        write_features(batch, out.fill_(torch.nan))
+        return out.clone().unflatten(1, (-1, hidden_size))
+
+    found = features(batch)
+    if not found.isfinite().all():
+        raise PreflightError("features are finite", "some are infinite or not a number")
+    found = found[: batch.num_tokens]
+    if not found.any(2).any(0).all():
+        raise PreflightError("features are not zero", "a tapped layer gives only zeros")
+
+    errors = relative_error(found, reference.features.unflatten(1, (-1, hidden_size)))
+    worst = torch.stack([errors[start:end].mean(0) for start, end in batch.extents()]).max().item()
+    log.debug(f"Preflight: features differ from those of transformers by {worst:.2%}.")
+    if not worst <= _TOLERANCE[precision]:
+        raise PreflightError("packed features equal plain ones", f"they differ by {worst:.1%}")
+
+    # Sharper than the comparison above, since both sides round alike: change the first document, and watch the next.
+    tokens = np.concatenate([np.roll(batch.tokens[:second], 1), batch.tokens[second:]])
+    watched = slice(second, batch.bounds[2])
+    leak = relative_error(features(replace(batch, tokens=tokens))[watched], found[watched]).mean(0).max().item()
+    if not leak <= _ROUNDING_ACROSS_DOCUMENTS[precision]:
+        raise PreflightError("documents stay apart", f"changing one changes the next one's features by {leak:.1%}")
+
+
+@torch.no_grad()
+def check_logits(weights: Weights, reference: Reference) -> None:
+    """A scale or a cap on the target's logits is allowed for: it keeps their order, and a drafter learns without it."""
+    device, dtype = reference.last.device, reference.last.dtype
+    normed = weights.final_norm(device, dtype)(reference.last)
+    logits = _squashed(F.linear(normed, weights.borrow(dtype).head.to(device)).float(), weights.source.text)
+    error = relative_error(logits, reference.logits).mean().item()
+    if not error <= (1e-3 if dtype == torch.float32 else 0.03):
+        raise PreflightError("the borrowed norm and head give the target's logits", f"they differ by {error:.1%}")
+
+
+def _squashed(logits: Tensor, config: Any) -> Tensor:
+    logits = logits * (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    cap = getattr(config, "final_logit_softcapping", None)
+    return torch.tanh(logits / cap) * cap if cap else logits
