@@ -1,6 +1,9 @@
 """The device to compute on, and the number formats that go with it."""
 
 import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -39,3 +42,36 @@ def free_memory(device: torch.device) -> int | None:
 def has_fp8(device: torch.device) -> bool:
     """Products with a scale for each row need Ada, Hopper or later."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes that this process has held on its GPU. 0 on a CPU."""
+    return torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0
+
+
+class Stopwatch:
+    """Adds up the time that a device spends on some work, without making the host wait for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._seconds = device, 0.0
+        self._laps: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        if self.device.type == "cuda":
+            self._laps.append((torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)))
+            self._laps[-1][0].record()
+            yield
+            self._laps[-1][1].record()
+        else:
+            began = time.perf_counter()
+            yield
+            self._seconds += time.perf_counter() - began
+
+    def read(self) -> float:
+        """Seconds so far. This does wait."""
+        while self._laps:
+            start, end = self._laps.pop()
+            end.synchronize()
+            self._seconds += start.elapsed_time(end) / 1000
+        return self._seconds

@@ -73,7 +73,7 @@ def _hide(scores: tl.tensor, first: tl.tensor, start: tl.tensor, end: tl.tensor,
 
 
 @jit
-def _forward(
+def _attend(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, key_stride: tl.tensor, value_stride: tl.tensor,
     bounds: tl.tensor, out: tl.tensor, logs: tl.tensor, num_queries: tl.tensor, num_keys: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, GROUP: tl.constexpr, STACK: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
@@ -187,7 +187,7 @@ class _Attend(torch.autograd.Function):
     def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, attention: SpanAttention) -> Tensor:
         mixed, logs = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
         tiling = _tilings(query.device, query.dtype, query.shape[2])[0]
-        _launch(_forward, tiling, None, query, key, value, attention.bounds, mixed, logs)
+        _launch(_attend, tiling, None, query, key, value, attention.bounds, mixed, logs)
         context.save_for_backward(query, key, value, mixed, logs)
         context.attention = attention
         return mixed

@@ -5,7 +5,6 @@ while drafters train on this one; then all ranks meet, agree to go on, and make 
 posted ahead, so a checkpoint, a validation or a stop can come at any point of a round.
 """
 
-import time
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from draftline.data.plan import Batch
 from draftline.errors import RunError
-from draftline.hardware import synchronize
+from draftline.hardware import Stopwatch, peak_memory
 from draftline.target.features import Target
 from draftline.train.network import Network
 from draftline.train.placement import Item, Layout, Stream
@@ -22,33 +21,36 @@ from draftline.train.stopping import StopRequest
 
 
 class Effort(NamedTuple):
-    """What the target ranks have done for the rounds so far, summed over them."""
+    """What one rank's target has done so far, on average."""
 
     tokens: float = 0.0
     seconds: float = 0.0
+    peak_memory: float = 0.0  # bytes; 0 unless the target has ranks of its own
 
 
 class Feed(Protocol):
     """A drafter rank calls `reach` for every item in order, and `fill` for its own."""
 
-    effort: Effort
-
     def reach(self, item: Item) -> None: ...
     def fill(self, item: Item, batch: Batch, out: Tensor) -> None: ...
+    def effort(self) -> Effort: ...
     def close(self) -> None: ...
 
 
 class LocalFeed:
-    effort = Effort()
-
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, device: torch.device) -> None:
+        self.target, self._tokens, self._stopwatch = target, 0, Stopwatch(device)
 
     def reach(self, item: Item) -> None:
         pass
 
     def fill(self, item: Item, batch: Batch, out: Tensor) -> None:
-        self.target.write_features(batch, out)
+        with self._stopwatch.running():
+            self.target.write_features(batch, out)
+        self._tokens += batch.num_tokens
+
+    def effort(self) -> Effort:
+        return Effort(self._tokens, self._stopwatch.read())
 
     def close(self) -> None:
         pass
@@ -66,21 +68,22 @@ class Exchange:
         share = layout.round_size // (layout.num_targets if self.is_target else layout.num_drafters)
         # After each batch's features comes a row that says which batch it is.
         self.buffer = like.new_zeros(share, like.shape[0] + 1, like.shape[1])
-        self.effort = Effort()
+        self._effort = Effort()
         self._round: list[Item] = []
 
     def serve(self, target: Target, stream: Stream) -> None:
         """A target rank's whole life."""
+        tokens, stopwatch = 0, Stopwatch(self.buffer.device)
         for number, items in enumerate(self.rounds):
-            began, tokens = time.perf_counter(), 0
             for place, item in zip(self.buffer, self._own(items), strict=False):
                 batch = stream.batch(item)
-                target.write_features(batch, place[:-1])
+                with stopwatch.running():
+                    target.write_features(batch, place[:-1])
                 _label(place).copy_(torch.tensor([item.serial, batch.checksum()], dtype=torch.int64).view(torch.uint8))
                 tokens += batch.num_tokens
                 self.team.watchdog.progress()
-            synchronize(self.buffer.device)
-            if self._meet(Effort(tokens, time.perf_counter() - began)):
+            self._effort = Effort(tokens, stopwatch.read(), peak_memory(self.buffer.device))
+            if self._meet():
                 return
             self._swap(items)
             if number == 2:  # the drafters have been through a whole round by now
@@ -102,6 +105,9 @@ class Exchange:
             )
         out.copy_(place[:-1])
 
+    def effort(self) -> Effort:
+        return self._effort
+
     def close(self) -> None:
         """Release the targets, if they have come to a meeting for a round that will not be trained on."""
         if next(self.rounds, None):
@@ -115,11 +121,11 @@ class Exchange:
         ends = self.layout.target_of(item), self.layout.drafter_of(item)
         return ends if self.is_target else (ends[1], ends[0])
 
-    def _meet(self, effort: Effort = Effort(), *, is_over: bool = False) -> bool:  # noqa: B008 (immutable)
+    def _meet(self, *, is_over: bool = False) -> bool:
         """Whether the drafters have stopped. Only they decide that, at the end of a step; targets pass a signal on."""
-        table = self.team.gather([is_over, self.stop.signal_number, *effort])
+        table = self.team.gather([is_over, self.stop.signal_number, *self._effort])
         self.stop.signal_number = self.stop.signal_number or int(table[:, 1].max())
-        self.effort = Effort(*(torch.tensor(self.effort, dtype=torch.float64) + table[:, 2:].sum(0)).tolist())
+        self._effort = Effort(*table[: self.layout.num_targets, 2:].mean(0).tolist())
         return bool(table[:, 0].any())
 
     def _swap(self, items: list[Item]) -> None:

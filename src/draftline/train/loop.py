@@ -9,11 +9,11 @@ import torch
 
 from draftline.drafter.layout import export
 from draftline.errors import RunError, Stopped
-from draftline.hardware import synchronize
+from draftline.hardware import peak_memory, synchronize
 from draftline.progress import advance, log
 from draftline.train import checkpoints
 from draftline.train.checkpoints import Position
-from draftline.train.exchange import Feed
+from draftline.train.exchange import Effort, Feed
 from draftline.train.job import Job
 from draftline.train.optimizer import Optimizer
 from draftline.train.pace import Pace
@@ -66,9 +66,11 @@ class Loop:
                 self.optimizer.clear_gradients()
                 row, tokens = row | sums.figures("validation_"), tokens + sums.tokens
             is_due = self._is_checkpoint_due(time.monotonic() - saved_at)
-            table = team.gather([self.stop.signal_number, is_due, team.watchdog.seconds_waited])
+            readings = team.watchdog.seconds_waited, peak_memory(self.step.totals.device), *self.feed.effort()
+            table = team.gather([self.stop.signal_number, is_due, *readings])
             signal_number, is_due = int(table[:, 0].max()), bool(table[0, 1])
-            self._report(row | pace.record(tokens, table[:, 2].sum().item(), self.feed.effort))
+            waited, memory, *effort = table[:, 2:].mean(0).tolist()
+            self._report(row | pace.record(tokens, waited, memory, Effort(*effort)))
             if position.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
                 raise RunError(
                     f"The loss or its gradient was not finite in {position.skipped_in_a_row} steps in a row, up to "

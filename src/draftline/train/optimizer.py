@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from draftline.drafter.model import Drafter
+from draftline.drafter.start import start_values
 from draftline.kernels.adamw import Update, adamw, sum_squares
 from draftline.train.team import Team
 
@@ -31,7 +32,7 @@ def assign_owners(sizes: dict[str, int], num_owners: int) -> list[list[str]]:
 
 class Optimizer:
     def __init__(self, drafter: Drafter, team: Team) -> None:
-        """Moves the drafter's parameters into the flat buffer. They are unset until `load`."""
+        """Moves the drafter's parameters into the flat buffer. They are unset until `start` or `load`."""
         self.team, self.num_updates = team, 0
         self._parameters = dict(drafter.named_parameters())
         sizes = {name: -(-value.numel() // _ALIGNMENT) * _ALIGNMENT for name, value in self._parameters.items()}
@@ -62,6 +63,10 @@ class Optimizer:
             name: {kind: view(flat, name, self._own.start) for kind, flat in zip(STATE, self._flats, strict=True)}
             for name in shares[team.index]
         }
+
+    def start(self, head: Tensor, seed: int) -> None:
+        values = start_values({name: self._parameters[name].shape for name in self.state}, head, seed)
+        self.load(lambda name, kind: values[name] if kind == "master" else None, num_updates=0)
 
     def load(self, read: Callable[[str, str], Tensor | None], num_updates: int) -> None:
         """Set this rank's share from `read(parameter, kind)`, where None leaves zeros, and pass the weights round."""

@@ -15,7 +15,8 @@ class _Reading(NamedTuple):
 
     clock: float
     tokens: float  # that the drafters have been through
-    waited: float  # summed over the drafter ranks
+    waited: float  # by one drafter rank, on average
+    peak_memory: float
     effort: Effort
 
 
@@ -24,43 +25,50 @@ class Pace:
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self._num_steps = layout, 0
-        self._first = self._last = _Reading(time.perf_counter(), 0, 0, Effort())
+        self._first = self._last = _Reading(time.perf_counter(), 0, 0, 0, Effort())
 
-    def record(self, tokens: float, waited: float, effort: Effort) -> dict[str, float]:
+    def record(self, tokens: float, waited: float, peak_memory: float, effort: Effort) -> dict[str, float]:
         """Take one step's tokens, and the totals so far of the others. Returns the columns for its row of metrics."""
         self._num_steps += 1
-        previous, self._last = self._last, _Reading(time.perf_counter(), self._last.tokens + tokens, waited, effort)
+        previous = self._last
+        self._last = _Reading(time.perf_counter(), previous.tokens + tokens, waited, peak_memory, effort)
         if self._num_steps <= _STEPS_OF_WARM_UP + 1:
             self._first = previous
         return {"seconds": round(self._last.clock - previous.clock, 4), **self._figures()}
 
     def _figures(self) -> dict[str, float]:
         """A role's rate is that of all its ranks while they work."""
-        first, last = self._first, self._last
-        seconds, tokens = last.clock - first.clock, last.tokens - first.tokens
-        waiting = min(0.9999, max(0.0, (last.waited - first.waited) / self.layout.num_drafters / seconds))
+        layout, first, last = self.layout, self._first, self._last
+        seconds, tokens, waited = last.clock - first.clock, last.tokens - first.tokens, last.waited - first.waited
+        target_seconds = last.effort.seconds - first.effort.seconds
+        drafter_seconds = max(1e-9, seconds - waited - (0 if layout.num_targets else target_seconds))
         figures = {
             "tokens_per_second": tokens / seconds,
-            "drafter_tokens_per_second": tokens / seconds / (1 - waiting),
-            "drafter_waiting": waiting,
+            "drafter_tokens_per_second": tokens / drafter_seconds,
+            "drafter_waiting": waited / seconds,
         }
-        if last.effort.seconds > first.effort.seconds:
-            busy = (last.effort.seconds - first.effort.seconds) / self.layout.num_targets
-            rate = (last.effort.tokens - first.effort.tokens) / busy
-            figures |= {"target_tokens_per_second": rate, "target_waiting": max(0.0, 1 - tokens / seconds / rate)}
+        if target_seconds > 0:
+            rate = (last.effort.tokens - first.effort.tokens) / target_seconds * (layout.num_targets or layout.size)
+            figures["target_tokens_per_second"] = rate
+            if layout.num_targets:
+                figures["target_waiting"] = max(0.0, 1 - tokens / seconds / rate)
+        for role, size in (("drafter", last.peak_memory), ("target", last.effort.peak_memory)):
+            if size:
+                figures[f"{role}_memory_gib"] = size / 2**30
         return {name: round(value, 4) for name, value in figures.items()}
 
     def describe(self) -> str:
         figures = self._figures()
-        roles = [role for role in ("target", "drafter") if f"{role}_waiting" in figures]
-        text = f"Speed: {figures['tokens_per_second']:,.0f} tokens/s."
-        if self.layout.size > 1:
-            for role in roles:
-                rate, waiting = figures[f"{role}_tokens_per_second"], figures[f"{role}_waiting"]
-                text += f" The {role} ranks do {rate:,.0f} tokens/s and wait {waiting:.0%} of the time."
-        if "target" in roles:
-            text += advise(self.layout, figures["target_tokens_per_second"], figures["drafter_tokens_per_second"])
-        return text
+        text = f"Speed: {figures['tokens_per_second']:,.0f} tokens/s"
+        for role in ("target", "drafter"):
+            if rate := figures.get(f"{role}_tokens_per_second"):
+                waiting = figures.get(f"{role}_waiting")
+                text += f"; the {role} alone {rate:,.0f}" + (f", waiting {waiting:.0%} of the time" if waiting else "")
+        if "target_waiting" not in figures:
+            return f"{text}."
+        return (
+            f"{text}.{advise(self.layout, figures['target_tokens_per_second'], figures['drafter_tokens_per_second'])}"
+        )
 
 
 def advise(layout: Layout, target_rate: float, drafter_rate: float) -> str:

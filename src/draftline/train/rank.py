@@ -52,8 +52,6 @@ class Rank:
         try:
             with self.watchdog.watch(timeout, self.give_up), shortages_explained(is_target, is_colocated):
                 yield
-            if torch.cuda.is_initialized():
-                log.debug(f"Peak GPU memory: {torch.cuda.max_memory_reserved() / 2**30:.1f} GiB")
         finally:
             log.removeHandler(handler)
             log.setLevel(level)

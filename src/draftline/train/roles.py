@@ -11,7 +11,6 @@ from safetensors import SafetensorError
 from draftline.data.store import Documents
 from draftline.drafter.model import Drafter
 from draftline.drafter.preflight import check_export
-from draftline.drafter.start import start_value
 from draftline.errors import InputError, RunError
 from draftline.hardware import DTYPES, pick_device
 from draftline.kernels.compiling import LOCK
@@ -53,7 +52,7 @@ def play_role(job: Job, network: Network) -> None:
         return
 
     with LOCK:  # transformers changes process-wide settings while it builds a model
-        feed: Feed = exchange() if layout.num_targets else LocalFeed(target())
+        feed: Feed = exchange() if layout.num_targets else LocalFeed(target(), device)
         step, optimizer, position = _build_drafter(job, network, steps_done, Weights(source).borrow(dtype), documents)
     with stop.listening():
         Loop(job, stream, feed, step, optimizer, position, stop).run()
@@ -65,7 +64,11 @@ def _build_drafter(
     config, is_lead = job.config, network.rank == job.layout.lead
     drafter = Drafter(job.spec, pick_device(config.device), borrowed.head.dtype)
     optimizer = Optimizer(drafter, network.drafters)
-    position = _restore(job, steps_done, optimizer, borrowed)
+    if steps_done:
+        position = checkpoints.load(job.folder, steps_done, optimizer)
+    else:
+        position = checkpoints.Position()
+        optimizer.start(borrowed.head, job.recipe.seed)
     if is_lead:
         check_export(drafter, job.folder.checkpoints / "preflight.partial")
     options = StepOptions(
@@ -95,18 +98,6 @@ def _agree_on_start(job: Job, network: Network) -> int:
         if step:
             log.info(f"Resuming after step {step:,} of {job.recipe.steps:,}.")
     return int(network.everyone.gather([step]).sum())
-
-
-def _restore(job: Job, step: int, optimizer: Optimizer, borrowed: Borrowed) -> checkpoints.Position:
-    if step:
-        return checkpoints.load(job.folder, step, optimizer)
-
-    def read(name: str, kind: str) -> torch.Tensor | None:
-        shape = optimizer.gradients[name].shape
-        return start_value(name, shape, borrowed.head, job.recipe.seed) if kind == "master" else None
-
-    optimizer.load(read, num_updates=0)
-    return checkpoints.Position()
 
 
 @contextmanager

@@ -1,0 +1,148 @@
+"""The drafter's training step beside its peers': time, memory, profile, scaling and start-up.
+
+Each side runs in a process of its own, one after the other. Without a GPU, a tiny size runs.
+"""
+
+import argparse
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.measuring import DEVICE, ceilings, milliseconds, now, peak_gib, profile, report, start_afresh
+from benchmarks.peers import PEERS
+from benchmarks.workloads import WORKLOADS, Workload
+from draftline.drafter.model import Drafter
+from draftline.target.weights import Borrowed
+from draftline.train.optimizer import Optimizer
+from draftline.train.step import Step, StepOptions
+from draftline.train.team import Team
+
+_ON_GPU = DEVICE.type == "cuda"
+_MAIN, _SMALL = (WORKLOADS[name if _ON_GPU else "tiny"] for name in ("D", "Q"))
+
+
+class Ours:
+    """What `train` builds, on random weights and features."""
+
+    def __init__(self, workload: Workload, precision: str) -> None:
+        self.fp8, spec = precision == "fp8", workload.spec
+        table = (
+            torch.empty(spec.vocab_size, spec.hidden_size, device=DEVICE, dtype=torch.bfloat16).normal_(std=0.02).cpu()
+        )
+        self.borrowed, self.drafter = Borrowed(table, table), Drafter(spec, DEVICE, torch.bfloat16)
+        self.optimizer = Optimizer(self.drafter, Team())
+        self.optimizer.start(table, seed=0)
+        self.build(workload)
+
+    def build(self, workload: Workload, **options: Any) -> None:
+        self.batch = workload.batch()
+        vars(self).pop("step", None)
+        start_afresh()
+        sizes = len(self.batch.tokens), len(self.batch.anchors), workload.length
+        options = {"attention": "triton" if _ON_GPU else "sdpa", "fp8": self.fp8, **options}
+        self.step = Step(self.drafter, self.borrowed, self.optimizer.gradients, StepOptions(*sizes, **options))
+        self.step.features.normal_()
+
+    def forward_backward(self) -> None:
+        """Quantising the weights counts here in full, as it does when a step has one batch."""
+        self.step.weights_changed()
+        self.step.run(self.batch)
+
+    def update(self) -> None:
+        squared_norm = self.optimizer.reduce()
+        loss, weight, *_, squared_norm = torch.cat([self.step.totals, squared_norm[None]]).tolist()
+        self.step.totals.zero_()
+        self.loss = loss / weight
+        self.optimizer.update(1e-5, weight, squared_norm**0.5 / weight)
+
+    def time(self, repeats: int = 10, warm_up: int = 3) -> dict[str, float]:
+        times = milliseconds(self.forward_backward, self.update, repeats=repeats, warm_up=warm_up)
+        return {"forward_backward_ms": times[0], "update_ms": times[1], "peak_gib": peak_gib(), "loss": self.loss}
+
+    def study(self, workload: Workload) -> dict[str, Any]:
+        figures: dict[str, Any] = self.time()
+        figures["tflops"] = workload.tflop() / figures["forward_backward_ms"] * 1000
+        figures["profile_ms"] = profile(self.forward_backward)
+        self.step.graphs = []
+        figures["without_graph_ms"] = self.time(5, 2)["forward_backward_ms"]
+        if not self.fp8:
+            self.build(workload, eager=True)
+            figures["eager_ms"] = self.time(5, 2)["forward_backward_ms"]
+        return figures
+
+
+def measure_side(side: str, began: float) -> dict[str, Any]:
+    if side in PEERS:
+        halves = PEERS[side](_MAIN)
+        start_afresh()
+        forward_backward, update = milliseconds(*halves)
+        return {"forward_backward_ms": forward_backward, "update_ms": update, "peak_gib": peak_gib()}
+    ours = Ours(_MAIN, side)
+    ours.forward_backward(), ours.update(), now()
+    figures: dict[str, Any] = {"first_step_s": round(time.time() - began, 1)}
+    if os.environ.get("FIRST_STEP_ONLY"):
+        return figures
+    figures["D"] = ours.study(_MAIN)
+    larger = {f"{n} documents": replace(_MAIN, num_documents=n) for n in (4, 12)}
+    larger["one document 8 times as long"] = replace(_MAIN, length=8 * _MAIN.length, anchors=8 * _MAIN.anchors)
+    for name, workload in larger.items():
+        ours.build(workload)
+        figures[name] = ours.time(repeats=1, warm_up=1)
+    del ours
+    return figures | {"Q": Ours(_SMALL, side).study(_SMALL)}
+
+
+def run_side(side: str, limit: float, **environment: str) -> dict[str, Any]:
+    command = [sys.executable, "-m", "benchmarks.drafter_step", "--side", side, "--began", str(time.time())]
+    with subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE, process_group=0) as process:
+        try:
+            output = process.communicate(timeout=limit)[0]
+        except subprocess.TimeoutExpired:
+            os.killpg(process.pid, signal.SIGKILL)
+            return {"failed": f"not finished after {limit:.0f} s"}
+    return (
+        {"failed": f"exit status {process.returncode}"} if process.returncode else json.loads(output.splitlines()[-1])
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=["specforge"])
+    parser.add_argument("--limit", type=float, default=300, help="seconds for each side")
+    parser.add_argument("--json", type=Path, help="also write the figures here")
+    parser.add_argument("--side", help=argparse.SUPPRESS)
+    parser.add_argument("--began", type=float, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.side:
+        print(json.dumps(measure_side(arguments.side, arguments.began)))
+        return
+
+    results: dict[str, Any] = {"ceiling_tflops": ceilings()}
+    start_afresh()
+    results |= {peer: run_side(peer, arguments.limit) for peer in arguments.peers}
+    for precision in ("bf16", "fp8"):
+        with tempfile.TemporaryDirectory() as cache:
+            ours = results[precision] = run_side(precision, arguments.limit, TRITON_CACHE_DIR=cache)
+            warm = run_side(precision, arguments.limit, TRITON_CACHE_DIR=cache, FIRST_STEP_ONLY="1")
+        if "failed" in ours:
+            continue
+        ours["first_step_s"] = {"cold": ours["first_step_s"], "warm": warm.get("first_step_s")}
+        for figures in (ours["D"], ours["Q"]) if precision in results["ceiling_tflops"] else ():
+            figures["share_of_ceiling"] = round(figures["tflops"] / results["ceiling_tflops"][precision], 3)
+        for peer in (peer for peer in arguments.peers if "failed" not in results[peer]):
+            halves = ("forward_backward", "update")
+            ours[f"times_{peer}"] = {h: round(results[peer][f"{h}_ms"] / ours["D"][f"{h}_ms"], 2) for h in halves}
+    report(results, arguments.json)
+
+
+if __name__ == "__main__":
+    main()
