@@ -21,6 +21,7 @@ from benchmarks.measuring import DEVICE, ceilings, milliseconds, now, peak_gib, 
 from benchmarks.peers import PEERS
 from benchmarks.workloads import WORKLOADS, Workload
 from draftline.drafter.model import Drafter
+from draftline.drafter.start import start_values
 from draftline.target.weights import Borrowed
 from draftline.train.optimizer import Optimizer
 from draftline.train.step import Step, StepOptions
@@ -33,14 +34,14 @@ _MAIN, _SMALL = (WORKLOADS[name if _ON_GPU else "tiny"] for name in ("D", "Q"))
 class Ours:
     """What `train` builds, on random weights and features."""
 
-    def __init__(self, workload: Workload, precision: str) -> None:
+    def __init__(self, workload: Workload, precision: str, optimizer: str = "adamw") -> None:
         self.fp8, spec = precision == "fp8", workload.spec
         table = (
             torch.empty(spec.vocab_size, spec.hidden_size, device=DEVICE, dtype=torch.bfloat16).normal_(std=0.02).cpu()
         )
         self.borrowed, self.drafter = Borrowed(table, table), Drafter(spec, DEVICE, torch.bfloat16)
-        self.optimizer = Optimizer(self.drafter, Team())
-        self.optimizer.start(table, seed=0)
+        self.optimizer = Optimizer(self.drafter, Team(), optimizer)
+        self.optimizer.start(start_values(self.optimizer.own_shapes(), table, seed=0))
         self.build(workload)
 
     def build(self, workload: Workload, **options: Any) -> None:
@@ -72,7 +73,7 @@ class Ours:
         figures: dict[str, Any] = self.time()
         figures["tflops"] = workload.tflop() / figures["forward_backward_ms"] * 1000
         figures["profile_ms"] = profile(self.forward_backward)
-        self.step.graphs = []
+        self.step.graphs = {}
         figures["without_graph_ms"] = self.time(5, 2)["forward_backward_ms"]
         if not self.fp8:
             self.build(workload, eager=True)
@@ -98,6 +99,9 @@ def measure_side(side: str, began: float) -> dict[str, Any]:
         ours.build(workload)
         figures[name] = ours.time(repeats=1, warm_up=1)
     del ours
+    if side == "bf16":
+        start_afresh()
+        figures["D with Muon"] = Ours(_MAIN, side, "muon").time(repeats=2, warm_up=1)
     return figures | {"Q": Ours(_SMALL, side).study(_SMALL)}
 
 

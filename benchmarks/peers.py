@@ -28,6 +28,7 @@ def _stand_in_for(package: str, *submodules: str) -> None:
 def _prepare(workload: Workload, attention: str) -> tuple[Qwen3Config, torch.Tensor, torch.Tensor]:
     """The drafter's config, tokens [documents, length] and features."""
     _stand_in_for("datasets")
+    _stand_in_for("hs_connectors")
     _stand_in_for("yunchang", "globals", "comm", "kernels")
     _stand_in_for("openai", "types", "types.chat", "types.completion")
     spec, shape = workload.spec, (workload.num_documents, workload.length)

@@ -40,8 +40,12 @@ def publish_folder(folder: Path) -> None:
     draft = unfinished(folder)
     for path in (*draft.iterdir(), draft):
         flush_to_disk(path)
-    shutil.rmtree(folder, ignore_errors=True)
+    replaced = folder.with_name(folder.name + ".old.partial")
+    shutil.rmtree(replaced, ignore_errors=True)
+    if folder.exists():
+        folder.rename(replaced)  # a kill must not leave half of it under its name
     draft.rename(folder)
+    shutil.rmtree(replaced, ignore_errors=True)
     flush_to_disk(folder.parent)
 
 

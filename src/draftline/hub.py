@@ -24,3 +24,9 @@ def locate(name: str, what: str, *, weights: bool) -> Path:
     if not (folder / "config.json").is_file():
         raise InputError(f"The {what} {name} has no config.json. Give the folder that holds it and the weights.")
     return folder
+
+
+def repeatable_name(name: str) -> str:
+    """`name` as it can be given again from any working folder."""
+    folder = Path(name).expanduser()
+    return str(folder.absolute()) if folder.exists() else name

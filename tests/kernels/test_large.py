@@ -8,10 +8,10 @@ from draftline.kernels.adamw import Update, adamw, sum_squares
 from draftline.kernels.block_attention import DenseAttention, Spans
 from draftline.kernels.delta import convolve
 from draftline.kernels.gates import gated
-from draftline.kernels.head_loss import other_words
 from draftline.kernels.norm import add_norm, norm_backward
 from draftline.kernels.rope import Rotation, norm_rope, norm_rope_backward
 from draftline.kernels.rows import quantise, transpose
+from draftline.kernels.softmax import cross_entropy, distil
 from draftline.kernels.span_attention import SpanAttention
 from draftline.kernels.swiglu import swiglu, swiglu_backward
 from tests.helpers import error
@@ -57,7 +57,8 @@ OPERATIONS = {
         6144,
         lambda x: convolve(x.unflatten(1, (-1, 128)), ones((4, 48, 128)), torch.arange(len(x)).cuda() % 16, True),
     ),
-    "softmax": (248320, lambda x: other_words(x, ones(len(x)).long(), 248320, False)[0]),
+    "softmax": (248320, lambda x: cross_entropy(x, ones(len(x)).long(), 248320, False).values),
+    "distil": (248320, lambda x: distil(x, x.roll(1, 1), ones(len(x)).long(), 248320, False, True).values),
 }
 
 

@@ -161,7 +161,7 @@ class TestPreflightFindsPlantedFaults:
             load(targets("qwen3_5"), precision="fp8")
 
     def test_a_wrong_final_norm(self, targets, monkeypatch):
-        monkeypatch.setattr(Weights, "final_norm", lambda *_: torch.nn.RMSNorm(64))
+        monkeypatch.setattr(Weights, "_final_norm", lambda *_: torch.nn.RMSNorm(64))
         with pytest.raises(PreflightError, match="borrowed norm and head"):
             load(targets("qwen3_5"))
 

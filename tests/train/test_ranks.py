@@ -108,12 +108,12 @@ def start(flags, tmp_path):
         running.process.kill()
 
 
-@pytest.mark.parametrize(("targets", "drafters"), [(0, 2), (1, 1), (2, 3)])
-def test_layouts_agree(flags, alone, tmp_path, targets, drafters):
-    assert main([*flags, f"--out={tmp_path}", *ranks(targets, drafters)]) == 0
+@pytest.mark.parametrize("split", [(0, 2), (1, 1), (2, 3)])
+def test_layouts_agree(flags, alone, tmp_path, split):
+    assert main([*flags, f"--out={tmp_path}", *ranks(*split)]) == 0
     assert_learns_alike(tmp_path, alone)
     last = read_metrics(tmp_path)[-1]
-    assert last["drafter_tokens_per_second"] > 0 and ("target_waiting" in last) == (targets > 0)
+    assert last["drafter_tokens_per_second"] > 0 and ("target_waiting" in last) == (split[0] > 0)
 
 
 def test_five_and_three_agree_stop_on_a_signal_and_resume_as_one(flags, alone, start):

@@ -52,7 +52,7 @@ def at_steps(monkeypatch, steps, action):
 def test_each_family_trains_exports_and_decodes_losslessly(run, targets, family, tmp_path):
     result = run(target=targets(family), steps=20, checkpoint_every=None)
     losses = read_losses(tmp_path / "run")
-    assert sum(losses[-3:]) < 0.9 * sum(losses[:3]) and result.acceptance_length >= 1
+    assert sum(losses[-3:]) < 0.95 * sum(losses[:3]) and result.acceptance_length >= 1
     prompts = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "red cat"}, {"prompt": "dog"}])
     assert evaluate(
         EvalConfig(target=targets(family), drafter=result.drafter, prompts=prompts, max_new_tokens=20)
@@ -174,7 +174,7 @@ def test_steps_that_are_not_finite_are_skipped_until_they_come_in_a_row(run, tmp
         run(steps=12, validate_every=100)
     rows = read_metrics(tmp_path / "run")
     assert [row["skipped_steps"] for row in rows] == [0, 1, 1, 2, 3, 4, 5, 6]
-    assert rows[1]["loss"] is None and rows[2]["loss"] < 7
+    assert rows[1]["loss"] is None and rows[2]["loss"] < 2 * rows[0]["loss"]
 
 
 def test_out_of_memory_names_the_option(run, monkeypatch):

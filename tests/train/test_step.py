@@ -78,7 +78,7 @@ def test_graph_follows_new_batches_without_compiling_or_waiting(attention):
                 step.run(batch)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert len(step.graphs) == 1
+    assert list(step.graphs) == [(1, True), (1, False)]
     assert error(step.totals[0], reference.totals[0]) < 0.005 and worst(gradients, wanted) < 0.05
 
 

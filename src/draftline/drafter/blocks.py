@@ -20,7 +20,8 @@ from draftline.kernels.block_attention import Attend, Spans
 class Blocks(NamedTuple):
     anchors: Tensor  # [A] ascending indices into the batch
     positions: Tensor  # [A] of the anchors in their documents, which is also the length of their contexts
-    embedded: Tensor  # [A, hidden]: the target's embedding of the tokens at the anchors
+    tokens: Tensor  # [A] at the anchors
+    embedded: Tensor  # [A, hidden]: their rows of the target's embedding
     labels: Tensor  # [A, B-1]
     weights: Tensor  # [A, B-1] fp32; zero after the end of an answer, and in blocks that only pad
 
@@ -43,18 +44,20 @@ def make_blocks(batch: Batch, num_anchors: int, block_size: int, embedding: Tens
     continues = np.pad(batch.supervised & (batch.positions > 0), (0, block_size))
     in_answer = np.logical_and.accumulate(continues[places], axis=1) & is_real[:, None]
     labels = np.pad(batch.tokens, (0, block_size))[places]
+    tokens = torch.from_numpy(batch.tokens[anchors])
     return Blocks(
         anchors=torch.from_numpy(anchors),
         positions=torch.from_numpy(batch.positions[anchors] * is_real),
-        embedded=embedding.index_select(0, torch.from_numpy(batch.tokens[anchors])),
+        tokens=tokens,
+        embedded=embedding.index_select(0, tokens),
         labels=torch.from_numpy(labels),
         weights=torch.from_numpy(in_answer * slot_weights(block_size)),
     )
 
 
 def slot_positions(positions: Tensor, block_size: int) -> Tensor:
-    """[A · B] from the anchors' positions [A]."""
-    return (positions[:, None] + torch.arange(block_size, device=positions.device)).flatten()
+    """[A, B] from the anchors' positions [A]."""
+    return positions[:, None] + torch.arange(block_size, device=positions.device)
 
 
 def visible_spans(anchors: Tensor, positions: Tensor, block_size: int, num_context: int, sight: Sight) -> Spans:

@@ -13,11 +13,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from draftline.drafter.blocks import Blocks, Pass, slot_positions
+from draftline.drafter.blocks import Pass, slot_positions
 from draftline.drafter.model import Drafter, KeysValues, Layer, split_heads
-from draftline.drafter.spec import Sight
+from draftline.drafter.objective import Objective, Outcome
 from draftline.kernels.block_attention import Attend
-from draftline.kernels.head_loss import HeadLoss
 from draftline.kernels.linear import add_product, linear_backward, product
 from draftline.kernels.norm import add_norm, norm_backward
 from draftline.kernels.rope import Rotation, norm_rope, norm_rope_backward
@@ -62,11 +61,11 @@ class _Kept(NamedTuple):
 
 class FusedDrafter:
     def __init__(
-        self, drafter: Drafter, gradients: Mapping[str, Tensor], mask: Tensor, head: HeadLoss, num_recomputed: int
+        self, drafter: Drafter, gradients: Mapping[str, Tensor], mask: Tensor, objective: Objective, num_recomputed: int
     ) -> None:
-        """FP8 is used if the head uses it. The first `num_recomputed` layers keep their input only."""
-        self.drafter, self.spec, self.mask, self.head = drafter, drafter.spec, mask, head
-        self.fp8, self.dtype, self.num_recomputed = head.fp8, mask.dtype, num_recomputed
+        """FP8 is used if the objective uses it. The first `num_recomputed` layers keep their input only."""
+        self.drafter, self.spec, self.mask, self.objective = drafter, drafter.spec, mask, objective
+        self.fp8, self.dtype, self.num_recomputed = objective.fp8, mask.dtype, num_recomputed
         modules = dict(drafter.named_modules())
         self.gradients = {modules[name.removesuffix(".weight")]: total for name, total in gradients.items()}
         # The first layer's few distinct rows are not worth quantising, and one of them carries nearly all the gradient.
@@ -81,8 +80,8 @@ class FusedDrafter:
             quantise(module.weight.detach(), matrix.scales is not None, out=matrix)
 
     @torch.no_grad()
-    def add_gradients(self, features: Tensor, positions: Tensor, passes: Iterable[Pass]) -> list[Tensor]:
-        """Returns the head's figures for each pass."""
+    def run(self, features: Tensor, positions: Tensor, passes: Iterable[Pass], backward: bool) -> list[Outcome]:
+        features, last = features[:, : self.spec.feature_size], features[:, self.spec.feature_size :]
         drafter, eps, skipped = self.drafter, self.spec.norm_eps, self.spec.qkv_sizes[0]
         rotation, projected = drafter.rotation(positions), product(Rows(features), Rows(drafter.fc.weight), self.dtype)
         rows = self._norm(drafter.hidden_norm, _Stream(projected, None), fp8=False)[1]
@@ -96,7 +95,9 @@ class FusedDrafter:
         ]
         sums = [KeysValues(*both) for both in features.new_zeros(len(raw), 2, *raw[0][:, 0].shape, dtype=torch.float32)]
 
-        results = [self._one_pass(blocks, attends, context, sums) for blocks, attends in passes]
+        outcomes = [self._one_pass(one, context, sums, last, backward) for one in passes]
+        if not backward:
+            return outcomes
 
         of_rows = torch.zeros_like(projected, dtype=torch.float32)
         for layer, pair, total in zip(drafter.layers, raw, sums, strict=True):
@@ -107,28 +108,30 @@ class FusedDrafter:
             add_product(of_rows, of_pair.flatten(1), layer.qkv.weight[skipped:])
         of_projected = self._norm_backward(drafter.hidden_norm, of_rows, projected, None, fp8=False)[0]
         add_product(self.gradients[drafter.fc], of_projected.T, features)
-        return results
+        return outcomes
 
     def _one_pass(
-        self, blocks: Blocks, attends: Mapping[Sight, Attend], context: list[KeysValues], sums: list[KeysValues]
-    ) -> Tensor:
-        drafter, last = self.drafter, len(context) - 1
-        rotation = drafter.rotation(slot_positions(blocks.positions, self.spec.block_size))
+        self, one: Pass, context: list[KeysValues], sums: list[KeysValues], last: Tensor, backward: bool
+    ) -> Outcome:
+        drafter, (blocks, attends), final = self.drafter, one, len(context) - 1
+        rotation = drafter.rotation(slot_positions(blocks.positions, self.spec.block_size).flatten())
         stream = _Stream(torch.cat([blocks.embedded, self.mask[None]]) * self.spec.embedding_scale, None)
         trail: list[tuple[_Site, _Stream | _Kept]] = []
         for number, (layer, sight) in enumerate(zip(drafter.layers, self.spec.sights, strict=True)):
-            site = _Site(layer, number == 0, number == last, rotation, attends[sight], context[number], sums[number])
+            site = _Site(layer, number == 0, number == final, rotation, attends[sight], context[number], sums[number])
             before, (stream, kept) = stream, self._forward(site, stream)
-            trail.append((site, before if number < self.num_recomputed else kept))
+            if backward:
+                trail.append((site, before if number < self.num_recomputed else kept))
             del before, kept
         hidden, normed = self._norm(drafter.norm, stream, self.fp8)
-        result = self.head(normed, blocks.labels.flatten(), blocks.weights.flatten())
-        gradient = self._norm_backward(drafter.norm, result.gradient, hidden, None, self.fp8)
+        outcome, of_normed, _ = self.objective(normed, blocks, last, backward)
+        if backward:
+            gradient = self._norm_backward(drafter.norm, of_normed, hidden, None, self.fp8)
         while trail:
             site, saved = trail.pop()
             saved = saved if isinstance(saved, _Kept) else self._forward(site, saved)[1]
             gradient = self._backward(site, saved, *gradient)
-        return result.figures
+        return outcome
 
     def _forward(self, site: _Site, stream: _Stream) -> tuple[_Stream, _Kept]:
         layer, eps, num_context = site.layer, self.spec.norm_eps, len(site.context.keys)

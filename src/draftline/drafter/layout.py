@@ -10,13 +10,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from draftline.drafter.model import Drafter
-from draftline.drafter.spec import DrafterSpec, Sight, spread_taps
+from draftline.drafter.spec import Dflash2, DrafterSpec, Sight, spread_taps
 from draftline.errors import InputError
 from draftline.files import check_version, new_folder, write_json
 from draftline.hub import locate
 from draftline.target.source import Source
 
 FORMAT_VERSION = 1
+_ARCHITECTURES = ("DFlashDraftModel", "DFlash2DraftModel")
 
 # Our modules within a layer, and the parts that each is stored as.
 _STORED_AS = {
@@ -45,7 +46,7 @@ def stored_tensors(drafter: Drafter) -> dict[str, Tensor]:
     """Views of a drafter's parameters, under the names that files use."""
     stored = {}
     for name, tensor in drafter.state_dict().items():
-        if not name.startswith("layers."):
+        if not name.startswith("layers.") or "_conv." in name:
             stored[name] = tensor
             continue
         _, number, module, kind = name.split(".")
@@ -57,11 +58,12 @@ def stored_tensors(drafter: Drafter) -> dict[str, Tensor]:
 
 def to_config(spec: DrafterSpec) -> dict[str, Any]:
     """Some values stand twice, because engines look for them in different places."""
-    (causal,) = {sight.causal for sight in spec.sights}
+    # Only a seed can be causal in its sliding layers alone, which is what a config without the key means.
+    causal = spec.sights[0].causal if len({sight.causal for sight in spec.sights}) == 1 else None
     window = next((sight.window for sight in spec.sights if sight.window), None)
     shared = {"block_size": spec.block_size, "mask_token_id": spec.mask_token, "target_layer_ids": list(spec.taps)}
     return {
-        "architectures": ["DFlashDraftModel"],
+        "architectures": [_ARCHITECTURES[bool(spec.dflash2)]],
         "model_type": "qwen3",
         "draftline_format_version": FORMAT_VERSION,
         "hidden_size": spec.hidden_size,
@@ -81,18 +83,22 @@ def to_config(spec: DrafterSpec) -> dict[str, Any]:
         "layer_types": ["sliding_attention" if sight.window else "full_attention" for sight in spec.sights],
         "use_sliding_window": window is not None,
         "sliding_window": window,
-        "is_causal": causal,
+        **({} if causal is None else {"is_causal": causal}),
         "num_target_layers": spec.num_target_layers,
         **shared,
-        # Without a stated scale, llama.cpp assumes one for Gemma targets.
-        "dflash_config": {**shared, "causal": causal, "input_embedding_scale": spec.embedding_scale},
+        "dflash_config": {
+            **shared,
+            **({} if causal is None else {"causal": causal}),
+            **(spec.dflash2._asdict() if spec.dflash2 else {}),
+            "input_embedding_scale": spec.embedding_scale,  # without it, llama.cpp assumes one for Gemma targets
+        },
     }
 
 
 def from_config(config: dict[str, Any]) -> DrafterSpec:
     """Where engines differ over a missing key, we read it as the `dflash` package does."""
     values = config | config.get("dflash_config", {})
-    num_layers = config["num_hidden_layers"]
+    num_layers, is_dflash2 = config["num_hidden_layers"], config["architectures"][0] == _ARCHITECTURES[1]
     window = config.get("sliding_window", 4096) if config.get("use_sliding_window") else None
     if values.get("use_swa") or window is None:
         window = values.get("swa_window_size", window)
@@ -120,12 +126,29 @@ def from_config(config: dict[str, Any]) -> DrafterSpec:
         rope_theta=float(rope_theta),
         max_positions=config.get("max_position_embeddings", 32768),
         norm_eps=config.get("rms_norm_eps", 1e-6),
+        dflash2=Dflash2(*(values[key] for key in Dflash2._fields)) if is_dflash2 else None,
         rope_scaling={} if rope_type == "default" else {"rope_type": rope_type, **rope},
         attention_bias=config.get("attention_bias", False),
         embedding_scale=values.get("input_embedding_scale", 1.0),
         logit_scale=values.get("output_multiplier", 1.0),
         logit_cap=values.get("final_logit_softcapping"),
     )
+
+
+def _from_speculators(config: dict[str, Any]) -> dict[str, Any]:
+    """The z-lab config of the function that the speculators library trains. Its tensors have the same names."""
+    kind = config["speculators_model_type"]
+    inner = {key: config[key] for key in ("mask_token_id", "sample_from_anchor", *Dflash2._fields) if key in config}
+    inner |= {
+        "block_size": config.get("block_size", 8),
+        "target_layer_ids": [n - 1 for n in config["aux_hidden_state_layer_ids"]],
+    }
+    return config["transformer_layer_config"] | {
+        "architectures": [dict(zip(("dflash", "dflash2"), _ARCHITECTURES, strict=True)).get(kind, kind)],
+        "dflash_config": Dflash2()._asdict() | inner,
+        "use_sliding_window": bool(config["transformer_layer_config"].get("sliding_window")),
+        "is_causal": False if config.get("sliding_window_non_causal", kind == "dflash2") else None,
+    }
 
 
 def export(drafter: Drafter, folder: Path) -> None:
@@ -140,13 +163,13 @@ def export(drafter: Drafter, folder: Path) -> None:
 
 def read_spec(name: str) -> DrafterSpec:
     folder = locate(name, "drafter", weights=False)
-    remedy = "Give a DFlash drafter in the z-lab layout, such as the drafter/ folder of a run."
+    remedy = "Give a DFlash or DFlash2 drafter, such as the drafter/ folder of a run."
     try:
         config = json.loads((folder / "config.json").read_bytes())
         check_version(config.get("draftline_format_version", 0), FORMAT_VERSION, folder)
-        if config.get("architectures") != ["DFlashDraftModel"] or "speculators_model_type" in config:
-            kind = "in the speculators layout" if "speculators_model_type" in config else config.get("architectures")
-            raise InputError(f"The drafter {name} is {kind}. {remedy}")
+        config = _from_speculators(config) if "speculators_model_type" in config else config
+        if (config.get("architectures") or [None])[0] not in _ARCHITECTURES:
+            raise InputError(f"The drafter {name} is a {config.get('architectures')}. {remedy}")
         values = config | config.get("dflash_config", {})
         unknown = [key for key, value in _FIXED.items() if values.get(key) not in (None, value)]
         if unknown := unknown + [path.name for path in folder.glob("mask_embedding.pt")]:
@@ -174,7 +197,8 @@ def check_fit(spec: DrafterSpec, source: Source) -> None:
         )
 
 
-def load(name: str, device: torch.device, dtype: torch.dtype) -> Drafter:
+def load(name: str, device: torch.device, dtype: torch.dtype, *, whole_vocabulary: bool = False) -> Drafter:
+    """With `whole_vocabulary`, copies of the target's tables in the files are passed over, not refused."""
     drafter = Drafter(read_spec(name), device, dtype).requires_grad_(False)
     found: dict[str, Tensor] = {}
     for path in sorted(locate(name, "drafter", weights=True).glob("*.safetensors")):
@@ -190,7 +214,8 @@ def load(name: str, device: torch.device, dtype: torch.dtype) -> Drafter:
                 "Check that model.safetensors is there and belongs to its config.json."
             )
         view.copy_(found[key])
-    if extra := sorted(found.keys() - wanted.keys()):
+    copies = {"lm_head.weight", "embed_tokens.weight", "d2t", "t2d"} if whole_vocabulary else set()
+    if extra := sorted(found.keys() - wanted.keys() - copies):
         raise InputError(
             f"The drafter {name} has a tensor {extra[0]} that is no part of the z-lab layout. "
             "Give a drafter that borrows its target's embedding and head."

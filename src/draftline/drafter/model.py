@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
+from draftline.drafter.dflash2 import Convolution, Selector
 from draftline.drafter.spec import DrafterSpec, Sight
 from draftline.kernels.block_attention import Attend
 from draftline.kernels.rope import Rotation
@@ -38,6 +39,9 @@ class Layer(nn.Module):
         self.mlp_norm = nn.RMSNorm(hidden, spec.norm_eps)
         self.gate_up = nn.Linear(hidden, 2 * spec.intermediate_size, bias=False)
         self.down = nn.Linear(spec.intermediate_size, hidden, bias=False)
+        self.attention_conv, self.mlp_conv = (
+            Convolution(hidden, spec.dflash2) if spec.dflash2 else None for _ in range(2)
+        )
 
     def keys_values(self, rows: Tensor, rotation: Rotation) -> KeysValues:
         """Of the context, which has no queries."""
@@ -46,12 +50,29 @@ class Layer(nn.Module):
         keys, values = projected.unflatten(1, (2, -1, spec.head_dim)).unbind(1)
         return KeysValues(rotation.apply(self.key_norm(keys)), values)
 
-    def forward(self, hidden: Tensor, rotation: Rotation, context: KeysValues, attend: Attend) -> Tensor:
-        queries, keys, values = split_heads(self.qkv(self.attention_norm(hidden)), self.spec)
-        queries, keys = rotation.apply(self.query_norm(queries)), rotation.apply(self.key_norm(keys))
-        mixed = attend(queries, torch.cat([context.keys, keys]), torch.cat([context.values, values]))
-        hidden = hidden + self.output(mixed.flatten(1))
-        return hidden + self.down(plain_swiglu(self.gate_up(self.mlp_norm(hidden))))
+    def forward(
+        self, hidden: Tensor, rotation: Rotation, context: KeysValues, attend: Attend, block_size: int
+    ) -> Tensor:
+        def attention(normed: Tensor) -> Tensor:
+            queries, keys, values = split_heads(self.qkv(normed), self.spec)
+            queries, keys = rotation.apply(self.query_norm(queries)), rotation.apply(self.key_norm(keys))
+            mixed = attend(queries, torch.cat([context.keys, keys]), torch.cat([context.values, values]))
+            return self.output(mixed.flatten(1))
+
+        def mlp(normed: Tensor) -> Tensor:
+            return self.down(plain_swiglu(self.gate_up(normed)))
+
+        for norm, sublayer, conv in (
+            (self.attention_norm, attention, self.attention_conv),
+            (self.mlp_norm, mlp, self.mlp_conv),
+        ):
+            normed = norm(hidden)
+            if conv is None:
+                hidden = hidden + sublayer(normed)
+            else:
+                taps = conv.taps(normed)
+                hidden = hidden + conv(sublayer(conv(normed, 0, taps, block_size)), 1, taps, block_size)
+        return hidden
 
 
 def split_heads(qkv: Tensor, spec: DrafterSpec) -> list[Tensor]:
@@ -71,6 +92,9 @@ class Drafter(nn.Module):
             self.hidden_norm = nn.RMSNorm(spec.hidden_size, spec.norm_eps)
             self.layers: Sequence[Layer] = nn.ModuleList(Layer(spec) for _ in spec.sights)  # type: ignore[assignment]
             self.norm = nn.RMSNorm(spec.hidden_size, spec.norm_eps)
+            self.candidate_selector = (
+                Selector(spec.hidden_size, spec.vocab_size, spec.dflash2) if spec.dflash2 else None
+            )
         self.to(dtype).to_empty(device=device)
         rope = {"rope_type": "default", "rope_theta": spec.rope_theta, **spec.rope_scaling}
         rotary = Qwen3RotaryEmbedding(
@@ -99,10 +123,10 @@ class Drafter(nn.Module):
         attends: Mapping[Sight, Attend],
         run_layer: Callable[..., Tensor] = Layer.forward,
     ) -> Tensor:
-        """Embedded blocks [Q, H] at positions [Q], to the rows [Q, H] that the target's head reads."""
-        rotation = self.rotation(positions)
+        """Embedded blocks [Q, H] at positions [blocks, size], to the rows [Q, H] that the target's head reads."""
+        rotation = self.rotation(positions.flatten())
         for layer, keys_values, sight in zip(self.layers, context, self.spec.sights, strict=True):
-            hidden = run_layer(layer, hidden, rotation, keys_values, attends[sight])
+            hidden = run_layer(layer, hidden, rotation, keys_values, attends[sight], positions.shape[1])
         return self.norm(hidden)
 
     def logits(self, hidden: Tensor, head: Tensor) -> Tensor:

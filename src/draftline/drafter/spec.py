@@ -16,6 +16,15 @@ class Sight(NamedTuple):
     causal: bool  # within the block
 
 
+class Dflash2(NamedTuple):
+    """The sizes of DFlash2's additions, named as in a drafter's config."""
+
+    conv_kernel_size: int = 2
+    conv_group_size: int = 16
+    selector_rank: int = 256
+    selector_top_k: int = 16
+
+
 @dataclass(frozen=True, kw_only=True)
 class DrafterSpec:
     hidden_size: int
@@ -32,6 +41,7 @@ class DrafterSpec:
     rope_theta: float
     max_positions: int
     norm_eps: float = 1e-6
+    dflash2: Dflash2 | None = None
     # Found in other trainers' drafters. Engines disagree on most of these, so we never train with them.
     rope_scaling: dict[str, Any] = field(default_factory=dict)
     attention_bias: bool = False

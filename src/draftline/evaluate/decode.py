@@ -50,6 +50,22 @@ class Proposer:
         )
         return self.drafter(hidden, slot_positions(anchor, size), self.context, attends)
 
+    def propose(self, anchor_token: int, size: int, head: Tensor, sampler: "Sampler") -> tuple[list[int], Tensor]:
+        """The drafts, and the logits that each was chosen from."""
+        hidden, selector = self.block(anchor_token, size)[1:], self.drafter.candidate_selector
+        logits = self.drafter.logits(hidden, head)
+        if selector is None:
+            return sampler.choose(logits), logits
+        best, words = logits.topk(selector.top_k)
+        scores, path = torch.full_like(logits, -torch.inf, dtype=torch.float32), [anchor_token]
+        for slot in range(len(hidden)):
+            one = slice(slot, slot + 1)
+            scores[one].scatter_(
+                1, words[one], best[one] + selector(hidden[one], words.new_tensor(path[-1:]), words[one])
+            )
+            path += sampler.choose(scores[one])
+        return path[1:], scores
+
 
 class Sampler:
     """Greedy at temperature 0. Above it, verified tokens follow the target's distribution exactly."""
@@ -98,12 +114,12 @@ def decode(
     started = time.perf_counter()
     while len(tokens) < max_new_tokens and tokens[-1] not in stop_tokens:
         room = max_new_tokens - len(tokens)
+        drafts: list[int] = []
         draft_logits = logits[:0]
         if proposer:
             proposer.extend(features)
-            hidden = proposer.block(tokens[-1], min(proposer.drafter.spec.block_size, room + 1))
-            draft_logits = proposer.drafter.logits(hidden[1:], model.get_output_embeddings().weight)
-        drafts = sampler.choose(draft_logits) if proposer else []
+            size = min(proposer.drafter.spec.block_size, room + 1)
+            drafts, draft_logits = proposer.propose(tokens[-1], size, model.get_output_embeddings().weight, sampler)
         logits, features = reader.read([tokens[-1], *drafts], 1 + len(drafts))
         produced = sampler.verify(drafts, draft_logits, logits)[:room]
         count = next((index + 1 for index, token in enumerate(produced) if token in stop_tokens), len(produced))

@@ -64,6 +64,7 @@ def check_servable(source: Source, on_gpu: bool) -> None:
 def load_target(source: Source, taps: Sequence[int], device: torch.device, precision: str, probe: Batch) -> Target:
     """`probe` holds the documents that the preflight runs on."""
     weights, dtype = Weights(source), DTYPES[precision]
+    borrowed = weights.borrow(dtype)
     target: Target
     if takes_tuned_path(source):
         layers: list[FusedLayer] = []
@@ -73,13 +74,13 @@ def load_target(source: Source, taps: Sequence[int], device: torch.device, preci
                 layers.append(FusedLayer(layer, source.text, precision == "fp8"))
 
         reference, rotary = run_streamed(weights, probe, taps, device, dtype, keep)
-        check_logits(weights, reference)
-        target = TunedTarget(weights.borrow(dtype).embedding.to(device), rotary, layers, taps)
+        check_logits(borrowed, reference)
+        target = TunedTarget(borrowed.embedding.to(device), rotary, layers, taps)
     else:
         model = load_model(source, device, dtype)
         reference = run_alone(model, probe, taps, device)
         target = GeneralTarget(model, taps)
         del model
-        check_logits(weights, reference)
+        check_logits(borrowed, reference)
     check_features(target.write_features, probe, reference, precision)
     return target

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from draftline.data.store import Documents
 from draftline.errors import PreflightError
 from draftline.progress import log
 from draftline.target.reference import Reference
-from draftline.target.weights import Weights
+from draftline.target.weights import Borrowed
 
 _LENGTHS = (80, 5, 37)  # across a kernel's chunk of 64, hardly longer than a convolution, and odd
 # Mean relative errors of a row. Rounding stays well below these; a wrong layer, position or norm comes near 1.
@@ -65,17 +64,10 @@ def check_features(
 
 
 @torch.no_grad()
-def check_logits(weights: Weights, reference: Reference) -> None:
-    """A scale or a cap on the target's logits is allowed for: it keeps their order, and a drafter learns without it."""
+def check_logits(borrowed: Borrowed, reference: Reference) -> None:
     device, dtype = reference.last.device, reference.last.dtype
-    normed = weights.final_norm(device, dtype)(reference.last)
-    logits = _squashed(F.linear(normed, weights.borrow(dtype).head.to(device)).float(), weights.source.text)
+    logits = F.linear(borrowed.final_norm.to(device)(reference.last), borrowed.head.to(device)).float()
+    logits = borrowed.squash(logits) if borrowed.squash else logits
     error = relative_error(logits, reference.logits).mean().item()
     if not error <= (1e-3 if dtype == torch.float32 else 0.03):
         raise PreflightError("the borrowed norm and head give the target's logits", f"they differ by {error:.1%}")
-
-
-def _squashed(logits: Tensor, config: Any) -> Tensor:
-    logits = logits * (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-    cap = getattr(config, "final_logit_softcapping", None)
-    return torch.tanh(logits / cap) * cap if cap else logits

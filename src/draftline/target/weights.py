@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,10 +15,12 @@ from draftline.target.source import Source
 
 
 class Borrowed(NamedTuple):
-    """What a drafter uses of its target. Each is [vocabulary, hidden], on the host; tied, they are one tensor."""
+    """What a drafter uses of its target, on the host. A tied embedding and head are one tensor."""
 
-    embedding: Tensor
+    embedding: Tensor  # [vocabulary, hidden]
     head: Tensor
+    final_norm: torch.nn.Module = torch.nn.Identity()
+    squash: Callable[[Tensor], Tensor] | None = None  # from the head's output to the target's logits, if they differ
 
 
 class Weights:
@@ -64,13 +67,15 @@ class Weights:
         return names[embedding], names[embedding if is_tied and self.find(names[head]) is None else head]
 
     def borrow(self, dtype: torch.dtype) -> Borrowed:
-        names = self.borrowed_names(skeleton(self.source))
-        tensors = {name: self.read(name, torch.device("cpu"), dtype) for name in set(names)}
-        return Borrowed(*(tensors[name] for name in names))
+        model, cpu = skeleton(self.source), torch.device("cpu")
+        embedding, head = self.borrowed_names(model)
+        tensors = {name: self.read(name, cpu, dtype) for name in {embedding, head}}
+        return Borrowed(
+            tensors[embedding], tensors[head], self._final_norm(model, cpu, dtype), _squash(self.source.text)
+        )
 
-    def final_norm(self, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
+    def _final_norm(self, model: Any, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
         """As the model's own class, which knows whether it multiplies by w or by 1 + w."""
-        model = skeleton(self.source)
         norms = [module for module in model.get_decoder().children() if "norm" in type(module).__name__.lower()]
         if not norms:
             return torch.nn.Identity()
@@ -90,6 +95,14 @@ class Weights:
                     sample = stored[shape[0] // 2 : shape[0] // 2 + 1] if shape else file.get_tensor(key)
                     samples[key] = shape, hashlib.sha256(sample.flatten().view(torch.uint8).numpy()).hexdigest()
         return hashlib.sha256(json.dumps(samples, sort_keys=True).encode()).hexdigest()
+
+
+def _squash(config: Any) -> Callable[[Tensor], Tensor] | None:
+    """A scale or a cap keeps the logits' order, and engines leave it off a drafter's. Only a teacher's needs it."""
+    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    if cap := getattr(config, "final_logit_softcapping", None):
+        return lambda logits: logits.mul_(scale / cap).tanh_().mul_(cap)
+    return None if scale == 1 else lambda logits: logits.mul_(scale)
 
 
 def skeleton(source: Source) -> Any:

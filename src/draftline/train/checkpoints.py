@@ -31,6 +31,8 @@ class Position:
     step: int = 0
     skipped: int = 0  # steps whose loss or gradient was not finite
     skipped_in_a_row: int = 0
+    best_step: int | None = None  # whose drafter is the export, chosen by validation
+    best_acceptance_length: float = 0.0
 
 
 def save(run: RunFolder, optimizer: Optimizer, position: Position) -> None:

@@ -4,15 +4,15 @@ import json
 import math
 import shutil
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from draftline.config import TrainConfig, flag, to_toml
 from draftline.data.store import Documents
 from draftline.drafter.layout import from_config, to_config
-from draftline.drafter.spec import DrafterSpec, design
+from draftline.drafter.spec import DrafterSpec
 from draftline.errors import InputError
 from draftline.files import check_version, write_json, write_text
+from draftline.hub import repeatable_name
 from draftline.progress import log
 from draftline.target.source import Source
 from draftline.target.weights import Weights
@@ -37,6 +37,11 @@ class Job:
     @property
     def folder(self) -> RunFolder:
         return RunFolder(self.config.out)
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The target's layers whose outputs make up a batch's features: the drafter's, and the teacher's last."""
+        return self.spec.taps + (self.spec.num_target_layers - 1,) * self.recipe.loss_options.needs_teacher
 
     def to_json(self) -> str:
         return json.dumps(asdict(self) | {"spec": to_config(self.spec)})
@@ -63,8 +68,9 @@ def settle(config: TrainConfig, source: Source, layout: Layout, on_gpu: bool) ->
         if target != earlier["target"]:
             raise _refusal(folder, f"--target {config.target} has other weights than {earlier['target_name']} had")
     else:
-        recipe = choose_recipe(config, source, on_gpu, layout.num_drafters)
-        spec = design(source, recipe.sights(), recipe.block_size)
+        recipe, spec = choose_recipe(config, source, on_gpu, layout.num_drafters)
+    if spec.dflash2 and config.precision == "fp8":
+        raise InputError("--precision fp8 is for --architecture dflash only. Train DFlash2 in bf16.")
 
     store, data = gather_documents(config, source, recipe.max_length, folder)
     if earlier and data != earlier["data"]:
@@ -84,10 +90,10 @@ def settle(config: TrainConfig, source: Source, layout: Layout, on_gpu: bool) ->
 
     config = replace(
         config,
-        **asdict(recipe),
+        **{name: value for name, value in asdict(recipe).items() if hasattr(config, name)},
         epochs=None,
         out=str(folder.path),
-        target=str(source.folder.absolute()) if Path(config.target).expanduser().exists() else config.target,
+        target=repeatable_name(config.target),
         data=repeatable_data(config),
         target_ranks=layout.num_targets,
         drafter_ranks=layout.num_drafters,

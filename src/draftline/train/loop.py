@@ -5,10 +5,12 @@ import time
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from draftline.drafter.layout import export
 from draftline.errors import RunError, Stopped
+from draftline.evaluate.walk import walk
 from draftline.hardware import peak_memory, synchronize
 from draftline.progress import advance, log
 from draftline.train import checkpoints
@@ -34,6 +36,8 @@ class Sums(NamedTuple):
     slots: float
     squared_norm: float
     tokens: float
+    walked_tokens: float
+    walked_rounds: float
 
     def figures(self, prefix: str = "") -> dict[str, float | None]:
         """Batches without an anchor have a loss of 0. JSON has no number for one that is not finite."""
@@ -57,14 +61,12 @@ class Loop:
     def run(self) -> None:
         job, position, team = self.job, self.position, self.optimizer.team
         pace, saved_at, first_step, signal_number = Pace(job.layout), time.monotonic(), position.step + 1, 0
+        start = {f"start_{key}": value for key, value in self._validate()[0].items()} if position.step == 0 else {}
         while position.step < job.recipe.steps and not signal_number:
             position.step += 1
             row, tokens = self._train()
-            if items := self.stream.validation(position.step):
-                # The training graph validates too, so that nothing compiles twice. Its gradients are dropped.
-                sums = self._go_through(items, reduce=False)
-                self.optimizer.clear_gradients()
-                row, tokens = row | sums.figures("validation_"), tokens + sums.tokens
+            validation, validation_tokens = self._validate()
+            row, tokens, start = row | start | validation, tokens + validation_tokens, {}
             is_due = self._is_checkpoint_due(time.monotonic() - saved_at)
             readings = team.watchdog.seconds_waited, peak_memory(self.step.totals.device), *self.feed.effort()
             table = team.gather([self.stop.signal_number, is_due, *readings])
@@ -83,14 +85,14 @@ class Loop:
             if (position.step - first_step) * job.recipe.batches_per_step >= job.layout.size:
                 team.watchdog.started_up()
         self.feed.close()
-        if team.index == 0:
+        if team.index == 0 and (position.best_step is None or not job.folder.drafter.exists()):
             export(self.step.drafter, job.folder.drafter)
         if position.step < job.recipe.steps:
             raise Stopped(signal_number)
 
     def _train(self) -> tuple[dict[str, Any], float]:
         position = self.position
-        sums = self._go_through(self.stream.training(position.step), reduce=True)
+        sums = self._go_through(self.stream.training(position.step), is_training=True)
         rate, norm = self.job.recipe.rate_at(position.step), math.sqrt(sums.squared_norm) / (sums.weight or 1)
         row: dict[str, Any] = {"step": position.step, **sums.figures(), "learning_rate": rate}
         is_finite = math.isfinite(sums.loss) and math.isfinite(norm)
@@ -108,23 +110,41 @@ class Loop:
             self._say(f"Skipped step {position.step}: its loss or gradient is not finite ({position.skipped} so far).")
         return row | {"skipped_steps": position.skipped}, sums.tokens
 
-    def _go_through(self, items: list[Item], *, reduce: bool) -> Sums:
-        team, tokens = self.optimizer.team, 0
+    def _validate(self) -> tuple[dict[str, Any], float]:
+        """If it is due. The best drafter so far is exported at once."""
+        position, items = self.position, self.stream.validation(self.position.step)
+        if not items:
+            return {}, 0
+        sums = self._go_through(items, is_training=False)
+        if not sums.walked_rounds:
+            return {}, sums.tokens
+        length, drafter = sums.walked_tokens / sums.walked_rounds, self.job.folder.drafter
+        self._say(f"Step {position.step:,}: acceptance length {length:.3f} on held-out answers.")
+        if self.optimizer.team.index == 0 and (length >= position.best_acceptance_length or not drafter.exists()):
+            position.best_step, position.best_acceptance_length = position.step, length
+            export(self.step.drafter, drafter)
+        return sums.figures("validation_") | {"validation_acceptance_length": length}, sums.tokens
+
+    def _go_through(self, items: list[Item], *, is_training: bool) -> Sums:
+        team, tokens, walked = self.optimizer.team, 0, np.zeros(2)
         for item in items:
             self.feed.reach(item)
             if self.job.layout.drafter_of(item) == team.ranks[team.index]:
                 batch = self.stream.batch(item)
                 self.feed.fill(item, batch, self.step.features)
-                self.step.run(batch)
+                if is_training:
+                    self.step.run(batch)
+                else:
+                    walked += walk(batch.anchors, self.step.validate(batch))
                 tokens += batch.num_tokens
                 team.watchdog.progress()
                 if self.job.layout.size > 1:  # so that this rank's own work is not counted as waiting for others
                     synchronize(self.step.totals.device)
         team.gather()
-        squared_norm = self.optimizer.reduce() if reduce else self.step.totals.new_zeros(())
+        squared_norm = self.optimizer.reduce() if is_training else self.step.totals.new_zeros(())
         own = torch.cat([self.step.totals, squared_norm[None]]).tolist()
         self.step.totals.zero_()
-        return Sums(*team.gather([*own, tokens]).sum(0).tolist())
+        return Sums(*team.gather([*own, tokens, *walked]).sum(0).tolist())
 
     def _is_checkpoint_due(self, seconds: float) -> bool:
         every, step = self.job.config.checkpoint_every, self.position.step

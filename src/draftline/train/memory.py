@@ -7,6 +7,7 @@ the activations as recomputing does, but costs almost nothing until the passes g
 from typing import NamedTuple
 
 from draftline.drafter.spec import DrafterSpec
+from draftline.kernels.head import LOGITS_PER_CHUNK
 
 _SLOTS_PER_PASS = (16384, 8192, 4096)  # beyond the first, products get no faster
 
@@ -20,11 +21,12 @@ def activation_bytes(spec: DrafterSpec, token_budget: int, economy: Economy, ele
     """An upper estimate of what a batch needs besides weights, gradients, optimizer state and features."""
     num_layers, (queries, keys, _) = len(spec.sights), spec.qkv_sizes
     per_layer = 4 * spec.hidden_size + 4 * queries + 4 * keys + 3 * spec.intermediate_size
+    per_layer += (spec.intermediate_size + 12 * spec.hidden_size) if spec.dflash2 else 0  # autograd keeps more
     num_held = min(num_layers, num_layers - economy.num_recomputed + 1)
     per_slot = num_held * per_layer + (2 * economy.num_recomputed + 8) * spec.hidden_size
     passing = max(
         economy.slots_per_pass * 4 * spec.intermediate_size + 3 * spec.intermediate_size * spec.hidden_size,
-        min(economy.slots_per_pass * spec.vocab_size, 1 << 30) * 3 // 2,
+        min(economy.slots_per_pass * spec.vocab_size, LOGITS_PER_CHUNK["cuda"]) * 5 // 2,
     )
     per_token = 5 * spec.hidden_size + 9 * keys * num_layers
     return element_size * (economy.slots_per_pass * per_slot + passing + token_budget * per_token)

@@ -1,25 +1,29 @@
-"""AdamW on fp32 master weights, sharded over the drafter ranks by whole parameters.
+"""AdamW or Muon on fp32 master weights, sharded over the drafter ranks by whole parameters.
 
 Weights and gradients each live in one flat buffer, ordered by owner. A step is then one reduction to each owner and
-one broadcast from it, and with a single rank the same code runs with neither.
+one broadcast from it, and with a single rank the same code runs with neither. Within an owner's share come AdamW's
+vectors, its matrices, then Muon's matrices by shape, so that equal shapes are one stack without any copying.
 """
 
-from collections.abc import Callable
-from itertools import pairwise
+import re
+from collections.abc import Callable, Mapping
+from itertools import groupby, pairwise
 
 import torch
 from torch import Tensor
 
 from draftline.drafter.model import Drafter
-from draftline.drafter.start import start_values
 from draftline.kernels.adamw import Update, adamw, sum_squares
+from draftline.kernels.muon import orthogonalise
 from draftline.train.team import Team
 
-STATE = ("master", "mean", "square")  # of each parameter: fp32 weights and Adam's two moments
 _ALIGNMENT = 128  # elements; matrix kernels want aligned operands
 _CLIP_NORM = 1.0
 _BETAS = (0.9, 0.95)
-_WEIGHT_DECAY = 0.01
+_WEIGHT_DECAY = {"undecayed": 0.0, "decayed": 0.01, "muon": 0.1}
+_MOMENTUM = 0.95
+_MUON_RMS = 0.2  # that of a typical AdamW update, so that one learning rate serves both
+_ELEMENTS_PER_STACK = 1 << 28
 
 
 def assign_owners(sizes: dict[str, int], num_owners: int) -> list[list[str]]:
@@ -30,52 +34,72 @@ def assign_owners(sizes: dict[str, int], num_owners: int) -> list[list[str]]:
     return shares
 
 
+def _treatment(name: str, parameter: Tensor, kind: str) -> str:
+    """Norms, convolution kernels and codebooks are no linear maps."""
+    if parameter.ndim != 2 or not name.endswith(".weight"):
+        return "undecayed"
+    return "muon" if kind == "muon" else "decayed"
+
+
 class Optimizer:
-    def __init__(self, drafter: Drafter, team: Team) -> None:
+    def __init__(self, drafter: Drafter, team: Team, kind: str = "adamw") -> None:
         """Moves the drafter's parameters into the flat buffer. They are unset until `start` or `load`."""
         self.team, self.num_updates = team, 0
-        self._parameters = dict(drafter.named_parameters())
-        sizes = {name: -(-value.numel() // _ALIGNMENT) * _ALIGNMENT for name, value in self._parameters.items()}
-        shares = assign_owners(sizes, team.size)
-        offsets, edges = {}, [0]
+        self._parameters = parameters = dict(drafter.named_parameters())
+        self._sizes = {name: -(-value.numel() // _ALIGNMENT) * _ALIGNMENT for name, value in parameters.items()}
+        treatments = {name: _treatment(name, value, kind) for name, value in parameters.items()}
+
+        def group(name: str) -> tuple[int, str]:
+            role = re.sub(r"^layers\.\d+", "", name) if treatments[name] == "muon" else ""
+            return list(_WEIGHT_DECAY).index(treatments[name]), role
+
+        shares = [sorted(share, key=group) for share in assign_owners(self._sizes, team.size)]
+        self._offsets, edges = {}, [0]
         for share in shares:
             edges.append(edges[-1])
-            for name in sorted(share, key=lambda name: -self._parameters[name].ndim):  # only matrices decay
-                offsets[name] = edges[-1]
-                edges[-1] += sizes[name]
+            for name in share:
+                self._offsets[name] = edges[-1]
+                edges[-1] += self._sizes[name]
         self._shards = [slice(start, end) for start, end in pairwise(edges)]
         self._weights = drafter.fc.weight.new_zeros(edges[-1])
         self._gradients = torch.zeros_like(self._weights, dtype=torch.float32)
+        for name, parameter in parameters.items():
+            parameter.data = self._view(self._weights, name, 0)
+        self.gradients = {name: self._view(self._gradients, name, 0) for name in parameters}
 
-        def view(flat: Tensor, name: str, start: int = 0) -> Tensor:
-            like = self._parameters[name]
-            return flat[offsets[name] - start :][: like.numel()].view(like.shape)
-
-        for name, parameter in self._parameters.items():
-            parameter.data = view(self._weights, name)
-        self.gradients = {name: view(self._gradients, name) for name in self._parameters}
-        self._own = self._shards[team.index]
-        # In fp32 `float` copies nothing, so the weights are their own masters.
-        master = self._weights[self._own].float()
-        self._flats = master, torch.zeros_like(master), torch.zeros_like(master)
-        self._matrices_end = sum(sizes[name] for name in shares[team.index] if self._parameters[name].ndim == 2)
+        self._own, own = self._shards[team.index], shares[team.index]
+        self._groups = [(treatments[names[0]], names) for names in (list(names) for _, names in groupby(own, group))]
+        master = self._weights[self._own].float()  # in fp32 this copies nothing: the weights are their own masters
+        square = master.new_zeros(sum(self._sizes[name] for name in own if treatments[name] != "muon"))
+        self._flats = {"master": master, "mean": torch.zeros_like(master), "square": square}
         self.state = {
-            name: {kind: view(flat, name, self._own.start) for kind, flat in zip(STATE, self._flats, strict=True)}
-            for name in shares[team.index]
+            name: {
+                part: self._view(flat, name, self._own.start)
+                for part, flat in self._flats.items()
+                if part != "square" or treatments[name] != "muon"
+            }
+            for name in own
         }
 
-    def start(self, head: Tensor, seed: int) -> None:
-        values = start_values({name: self._parameters[name].shape for name in self.state}, head, seed)
-        self.load(lambda name, kind: values[name] if kind == "master" else None, num_updates=0)
+    def _view(self, flat: Tensor, name: str, start: int) -> Tensor:
+        like = self._parameters[name]
+        return flat[self._offsets[name] - start :][: like.numel()].view(like.shape)
+
+    def own_shapes(self) -> dict[str, torch.Size]:
+        return {name: self._parameters[name].shape for name in self.state}
+
+    def start(self, values: Mapping[str, Tensor]) -> None:
+        """`values` holds at least this rank's parameters."""
+        self.load(lambda name, part: values[name] if part == "master" else None, num_updates=0)
 
     def load(self, read: Callable[[str, str], Tensor | None], num_updates: int) -> None:
-        """Set this rank's share from `read(parameter, kind)`, where None leaves zeros, and pass the weights round."""
+        """Set this rank's share from `read(parameter, part)`, where None leaves zeros, and pass the weights round."""
         self.num_updates = num_updates
         for name, tensors in self.state.items():
-            for kind, tensor in tensors.items():
-                if (value := read(name, kind)) is not None:
+            for part, tensor in tensors.items():
+                if (value := read(name, part)) is not None:
                     tensor.copy_(value)
-        self._weights[self._own] = self._flats[0]
+        self._weights[self._own] = self._flats["master"]
         self._publish()
 
     def reduce(self) -> Tensor:
@@ -87,15 +111,35 @@ class Optimizer:
     def update(self, rate: float, weight: float, norm: float) -> None:
         """After `reduce`; also clears the gradients. `weight` is the step's total, and `norm` the mean gradient's."""
         self.num_updates += 1
-        scale = 1 / (weight * max(1.0, norm / _CLIP_NORM))
-        flats = *self._flats, self._gradients[self._own], self._weights[self._own]
-        for part, decay in ((slice(self._matrices_end), _WEIGHT_DECAY), (slice(self._matrices_end, None), 0.0)):
-            master, mean, square, gradient, weights = (flat[part] for flat in flats)
-            adamw(master, mean, square, gradient, weights, Update(rate, decay, *_BETAS, self.num_updates, scale))
+        scale, start = 1 / (weight * max(1.0, norm / _CLIP_NORM)), 0
+        flats = *self._flats.values(), self._gradients[self._own], self._weights[self._own]
+        for treatment, names in self._groups:
+            end = start + sum(self._sizes[name] for name in names)
+            master, mean, square, gradient, weights = (flat[start:end] for flat in flats)
+            if treatment == "muon":
+                self._muon(names[0], master, mean, gradient, rate, scale)
+                weights.copy_(master)
+                gradient.zero_()
+            else:
+                update = Update(rate, _WEIGHT_DECAY[treatment], *_BETAS, self.num_updates, scale)
+                adamw(master, mean, square, gradient, weights, update)
+            start = end
         for shard in self._shards:
             if shard != self._own:
                 self._gradients[shard].zero_()
         self._publish()
+
+    def _muon(self, name: str, master: Tensor, mean: Tensor, gradient: Tensor, rate: float, scale: float) -> None:
+        """For the flat stretch of all matrices like `name`. A gate and its up projection count as two."""
+        like, size = self._parameters[name], self._sizes[name]
+        shape = (2, len(like) // 2, like.shape[1]) if "gate_up" in name else (1, *like.shape)
+        mean.mul_(_MOMENTUM).add_(gradient, alpha=scale)
+        gradient.mul_(scale).add_(mean, alpha=_MOMENTUM)  # Nesterov's look ahead
+        master.mul_(1 - rate * _WEIGHT_DECAY["muon"])
+        stacks = (flat.view(-1, size)[:, : like.numel()].unflatten(1, shape) for flat in (master, gradient))
+        for masters, ahead in zip(*(stack.split(max(1, _ELEMENTS_PER_STACK // size)) for stack in stacks), strict=True):
+            direction = orthogonalise(ahead.flatten(0, 1), self._weights.dtype).unflatten(0, ahead.shape[:2])
+            masters.add_(direction, alpha=-rate * _MUON_RMS * max(shape[1:]) ** 0.5)
 
     def clear_gradients(self) -> None:
         self._gradients.zero_()

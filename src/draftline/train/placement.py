@@ -12,7 +12,8 @@ from draftline.data.store import Documents
 from draftline.errors import InputError
 from draftline.train.recipe import Recipe
 
-_MOST_VALIDATION_BATCHES = 6
+_VALIDATION_TOKENS = 32768
+_MOST_VALIDATION_BATCHES = 8
 
 
 @dataclass(frozen=True)
@@ -71,25 +72,29 @@ class Stream:
     def __init__(self, recipe: Recipe, documents: Documents, validate_every: int) -> None:
         self.recipe, self.validate_every = recipe, validate_every
         self._training, self._validation = recipe.plans(documents)
-        self.num_validation_batches = min(self._validation.count_batches(1), _MOST_VALIDATION_BATCHES)
+        most = min(_MOST_VALIDATION_BATCHES, math.ceil(_VALIDATION_TOKENS / recipe.token_budget))
+        self.num_validation_batches = min(self._validation.count_batches(1), most)
 
     def batch(self, item: Item) -> Batch:
         return (self._validation if item.is_validation else self._training).batch(item.number)
 
     def training(self, step: int) -> list[Item]:
-        """Steps count from 1."""
+        """Steps count from 1. Step 0 has no batches, but a seeded drafter is validated there."""
+        if step == 0:
+            return []
         first = (step - 1) * self.recipe.batches_per_step
-        shift = (step - 1) // self.validate_every * self.num_validation_batches
+        shift = ((step - 1) // self.validate_every + bool(self.recipe.init_from)) * self.num_validation_batches
         return [Item(number + shift, False, number) for number in range(first, first + self.recipe.batches_per_step)]
 
     def validation(self, step: int) -> list[Item]:
-        if step % self.validate_every and step != self.recipe.steps:
+        is_due = step % self.validate_every == 0 or step == self.recipe.steps if step else self.recipe.init_from
+        if not is_due:
             return []
-        first = self.training(step)[-1].serial + 1
+        first = self.training(step)[-1].serial + 1 if step else 0
         return [Item(first + number, True, number) for number in range(self.num_validation_batches)]
 
     def rounds(self, steps_done: int, size: int) -> Iterator[list[Item]]:
         """What is left of the run. The first and the last round may be short."""
-        steps = range(steps_done + 1, self.recipe.steps + 1)
+        steps = range(steps_done + 1 if steps_done else 0, self.recipe.steps + 1)
         items = (item for step in steps for item in (*self.training(step), *self.validation(step)))
         return (list(group) for _, group in groupby(items, lambda item: item.serial // size))

@@ -1,17 +1,21 @@
 """The options that decide what a run learns, with every default worked out. A resumed run must keep them all."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from draftline.config import TrainConfig, flag
 from draftline.data.plan import Plan, split
 from draftline.data.store import Documents
-from draftline.drafter.spec import Sight
+from draftline.drafter.objective import LossOptions
+from draftline.drafter.spec import Dflash2, DrafterSpec, Sight, design
+from draftline.drafter.warm_start import read_seed_spec
 from draftline.errors import InputError
+from draftline.hub import repeatable_name
 from draftline.target.source import Source
 
 DEFAULT_EPOCHS = 3
+_WINDOW = 2048
 _WARM_UP_SHARE = 0.04
 _FINAL_RATE_SHARE = 0.02
 
@@ -27,20 +31,26 @@ class Recipe:
     max_length: int
     layers: int
     block_size: int
-    window: int
-    full_layers: int
-    causal: bool
+    window: int | None  # these three are None where the seed's own attention stays
+    full_layers: int | None
+    causal: bool | None
+    architecture: str
+    init_from: str | None
+    optimizer: str
+    loss: str
+    slot_weights: str
+    labels: str
 
-    def sights(self) -> tuple[Sight, ...]:
-        windows = [self.window or None] * (self.layers - self.full_layers) + [None] * self.full_layers
-        return tuple(Sight(window, self.causal) for window in windows)
+    @property
+    def loss_options(self) -> LossOptions:
+        return LossOptions(self.loss, self.slot_weights, self.labels)
 
     def plans(self, documents: Documents) -> tuple[Plan, Plan]:
-        """The training and the validation batches."""
+        """The training batches, and the validation batches, which have every anchor that they can."""
         training, held_out = split(documents)
         return (
             Plan(documents, training, self.token_budget, self.anchors, self.seed),
-            Plan(documents, held_out, self.token_budget, self.anchors, seed=0),
+            Plan(documents, held_out, self.token_budget, self.token_budget, seed=0),
         )
 
     def rate_at(self, step: int) -> float:
@@ -53,11 +63,13 @@ class Recipe:
 
 
 def given_options(config: TrainConfig) -> dict[str, Any]:
-    values = {declared.name: getattr(config, declared.name) for declared in fields(Recipe)}
+    values = {declared.name: getattr(config, declared.name, None) for declared in fields(Recipe)}
+    if values["init_from"]:
+        values["init_from"] = repeatable_name(values["init_from"])
     return {name: value for name, value in values.items() if value is not None}
 
 
-def choose_recipe(config: TrainConfig, source: Source, on_gpu: bool, num_drafters: int) -> Recipe:
+def choose_recipe(config: TrainConfig, source: Source, on_gpu: bool, num_drafters: int) -> tuple[Recipe, DrafterSpec]:
     """A CPU gets a small drafter and small batches, so that a few hundred steps take minutes and still teach it."""
     hidden_size = source.text.hidden_size
     is_large = hidden_size >= 2048
@@ -74,17 +86,66 @@ def choose_recipe(config: TrainConfig, source: Source, on_gpu: bool, num_drafter
         "max_length": min(budget, positions),
         "layers": 5 if on_gpu else 2,
         "block_size": 16 if on_gpu else 8,
-        "window": 2048,
+        "window": _WINDOW,
         "full_layers": 0,
         "causal": True,
+        "architecture": "dflash",
+        "init_from": None,
+        "optimizer": "muon",
+        "loss": "ce",
+        "slot_weights": "dpace",
+        "labels": "recorded",
     }
-    recipe = Recipe(**(defaults | given_options(config)))
+    given = given_options(config)
+    seed = read_seed_spec(given["init_from"], source) if "init_from" in given else None
+    if seed:
+        defaults |= {"layers": len(seed.sights), "block_size": seed.block_size, "architecture": _architecture(seed)}
+        defaults |= {
+            "window": None,
+            "full_layers": None,
+            "causal": None,
+            "learning_rate": defaults["learning_rate"] / 2,
+        }
+    recipe = Recipe(**(defaults | given))
     for name, limit, what in (
         ("full_layers", recipe.layers, "the drafter's layers"),
         ("max_length", positions, "the target's positions"),
         ("anchors", budget, "the tokens in a batch"),
         ("block_size", budget, "the tokens in a batch"),
     ):
-        if getattr(recipe, name) > limit:
+        if (getattr(recipe, name) or 0) > limit:
             raise InputError(f"{flag(name)} {getattr(recipe, name)} is more than {what}. Give at most {limit}.")
-    return recipe
+    return recipe, _shape(recipe, seed or design(source, (Sight(None, True),) * recipe.layers, recipe.block_size))
+
+
+def _architecture(spec: DrafterSpec) -> str:
+    return "dflash2" if spec.dflash2 else "dflash"
+
+
+def _shape(recipe: Recipe, spec: DrafterSpec) -> DrafterSpec:
+    """`spec` with the recipe's blocks and attention, which a seed's weights can adapt to, unlike its depth."""
+    if recipe.layers != len(spec.sights):
+        raise InputError(
+            f"--layers is {recipe.layers}, but {recipe.init_from} has {len(spec.sights)}. Leave --layers out."
+        )
+    if spec.dflash2 and recipe.architecture != "dflash2":
+        raise InputError(
+            f"{recipe.init_from} is a DFlash2 drafter, and cannot seed a plain one. Leave --architecture out."
+        )
+    windows = [sight.window for sight in spec.sights]
+    if recipe.window is not None or recipe.full_layers is not None:
+        window = next(filter(None, windows), _WINDOW) if recipe.window is None else recipe.window
+        num_full = recipe.full_layers or 0
+        windows = [window or None] * (recipe.layers - num_full) + [None] * num_full
+    causal = [sight.causal if recipe.causal is None else recipe.causal for sight in spec.sights]
+    if len(set(causal)) > 1 and causal != [window is not None for window in windows]:
+        raise InputError(
+            f"{recipe.init_from} is causal in its sliding layers only. With other windows, add --causal or --no-causal."
+        )
+    sizes = spec.dflash2 or Dflash2(conv_group_size=math.gcd(16, spec.hidden_size))
+    return replace(
+        spec,
+        sights=tuple(map(Sight, windows, causal)),
+        block_size=recipe.block_size,
+        dflash2=sizes if recipe.architecture == "dflash2" else None,
+    )

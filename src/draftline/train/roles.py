@@ -11,6 +11,8 @@ from safetensors import SafetensorError
 from draftline.data.store import Documents
 from draftline.drafter.model import Drafter
 from draftline.drafter.preflight import check_export
+from draftline.drafter.start import start_values
+from draftline.drafter.warm_start import seed_values
 from draftline.errors import InputError, RunError
 from draftline.hardware import DTYPES, pick_device
 from draftline.kernels.compiling import LOCK
@@ -38,11 +40,13 @@ def play_role(job: Job, network: Network) -> None:
     steps_done = _agree_on_start(job, network)
 
     def exchange() -> Exchange:
-        like = torch.empty((), device=device, dtype=dtype).expand(job.recipe.token_budget, job.spec.feature_size)
+        like = torch.empty((), device=device, dtype=dtype).expand(
+            job.recipe.token_budget, len(job.taps) * job.spec.hidden_size
+        )
         return Exchange(network, layout, stream.rounds(steps_done, layout.round_size), like, stop)
 
     def target() -> Target:
-        return load_target(source, job.spec.taps, device, str(config.target_precision), probe_batch(documents))
+        return load_target(source, job.taps, device, str(config.target_precision), probe_batch(documents))
 
     if network.rank < layout.num_targets:
         loaded = target()
@@ -63,12 +67,14 @@ def _build_drafter(
 ) -> tuple[Step, Optimizer, checkpoints.Position]:
     config, is_lead = job.config, network.rank == job.layout.lead
     drafter = Drafter(job.spec, pick_device(config.device), borrowed.head.dtype)
-    optimizer = Optimizer(drafter, network.drafters)
+    optimizer = Optimizer(drafter, network.drafters, job.recipe.optimizer)
     if steps_done:
         position = checkpoints.load(job.folder, steps_done, optimizer)
     else:
         position = checkpoints.Position()
-        optimizer.start(borrowed.head, job.recipe.seed)
+        seeded = seed_values(job.recipe.init_from) if job.recipe.init_from else {}
+        missing = {name: shape for name, shape in optimizer.own_shapes().items() if name not in seeded}
+        optimizer.start(seeded | start_values(missing, borrowed.head, job.recipe.seed))
     if is_lead:
         check_export(drafter, job.folder.checkpoints / "preflight.partial")
     options = StepOptions(
@@ -76,6 +82,7 @@ def _build_drafter(
         num_anchors=job.recipe.anchors,
         longest_document=int(documents.lengths.max()),
         attention=str(config.attention),
+        loss=job.recipe.loss_options,
         fp8=config.precision == "fp8",
         eager=config.eager,
         gradient_checkpointing=config.gradient_checkpointing,

@@ -1,9 +1,10 @@
 """Forward and backward for one batch, on persistent buffers, and on a GPU as one CUDA graph."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,12 +12,12 @@ from draftline.data.plan import Batch, assemble
 from draftline.drafter.blocks import Blocks, Pass, make_blocks, visible_spans
 from draftline.drafter.fused import FusedDrafter
 from draftline.drafter.model import Drafter
+from draftline.drafter.objective import LossOptions, Objective
 from draftline.drafter.plain import PlainDrafter
 from draftline.drafter.spec import Sight
 from draftline.hardware import free_memory
 from draftline.kernels.block_attention import Attend, FlexAttention, PerBlockAttention, flex_kernel
 from draftline.kernels.compiling import LOCK, capture, compile_fixed, upload
-from draftline.kernels.head_loss import HeadLoss
 from draftline.kernels.rows import FP8_ALIGNMENT
 from draftline.kernels.span_attention import SpanAttention
 from draftline.target.weights import Borrowed
@@ -29,6 +30,7 @@ class StepOptions:
     num_anchors: int
     longest_document: int
     attention: str
+    loss: LossOptions = LossOptions()  # noqa: RUF009 (frozen)
     fp8: bool = False
     eager: bool = False
     gradient_checkpointing: bool | None = None
@@ -44,15 +46,16 @@ class Step:
         """`gradients` are fp32, by the names of the drafter's parameters, and are left at zero."""
         self.drafter, self.options, self.embedding = drafter, options, borrowed.embedding
         spec, like = drafter.spec, drafter.fc.weight.detach()
-        self.features = like.new_zeros(options.token_budget, spec.feature_size)  # the caller fills this
-        self.totals = like.new_zeros(4, dtype=torch.float32)  # as `HeadResult.figures`
+        width = spec.feature_size + options.loss.needs_teacher * spec.hidden_size
+        self.features = like.new_zeros(options.token_budget, width)  # the caller fills this
+        self.totals = like.new_zeros(4, dtype=torch.float32)  # as `Outcome.figures`
         self._positions = like.new_zeros(options.token_budget, dtype=torch.int64)
         with LOCK:
-            head = HeadLoss(borrowed.head.to(like.device), fp8=options.fp8)
+            objective = Objective(borrowed, drafter.candidate_selector, options.loss, like.device, options.fp8)
             mask = borrowed.embedding[spec.mask_token].to(like.device)
             self.economy = options.economy or self._choose_economy()
-            kind = PlainDrafter if options.eager else FusedDrafter
-            self._model = kind(drafter, gradients, mask, head, self.economy.num_recomputed)
+            kind = PlainDrafter if options.eager or spec.dflash2 else FusedDrafter
+            self._model = kind(drafter, gradients, mask, objective, self.economy.num_recomputed)
             self._flex = compile_fixed(flex_kernel) if options.attention == "flex" else flex_kernel
 
             self._num_passes = -(-options.num_anchors // max(1, self.economy.slots_per_pass // spec.block_size))
@@ -60,9 +63,15 @@ class Step:
             self._pass_size = -(-options.num_anchors // (self._num_passes * multiple)) * multiple
             empty = self._make_blocks(assemble([], options.token_budget))
             self._blocks = Blocks(*(tensor.to(like.device) for tensor in empty))
-            # A graph for each number of passes, so that a batch short of anchors skips those that would only pad.
-            works = [partial(self._compute, count + 1) for count in range(self._num_passes)]
-            self.graphs = capture(works, like.device) if like.is_cuda and not options.eager else []
+            self._accepted = torch.zeros_like(self._blocks.anchors)
+            # A graph for each number of passes, so that a batch short of anchors skips those that would only pad,
+            # and one that only goes forward.
+            keys = [*((count + 1, True) for count in range(self._num_passes)), (self._num_passes, False)]
+            self.graphs = {}
+            if like.is_cuda and not options.eager:
+                self.graphs = dict(
+                    zip(keys, capture([partial(self._compute, *key) for key in keys], like.device), strict=True)
+                )
         for tensor in (self.totals, *gradients.values()):
             tensor.zero_()
 
@@ -72,17 +81,27 @@ class Step:
 
     def run(self, batch: Batch) -> None:
         """`features` must hold the batch's features. Returns without waiting for the device."""
-        num_passes = -(-len(batch.anchors) // self._pass_size)
-        if not num_passes:
-            return
+        if len(batch.anchors):
+            self._launch(batch, -(-len(batch.anchors) // self._pass_size), backward=True)
+
+    def validate(self, batch: Batch) -> np.ndarray:
+        """Like `run` with no gradients, for any number of anchors. Returns how many drafts are right at each."""
+        accepted, size = [self._accepted[:0]], len(self._accepted)
+        for start in range(0, len(batch.anchors), size):
+            part = replace(batch, anchors=batch.anchors[start : start + size])
+            self._launch(part, self._num_passes, backward=False)
+            accepted.append(self._accepted[: len(part.anchors)].clone())
+        return torch.cat(accepted).cpu().numpy()
+
+    def _launch(self, batch: Batch, num_passes: int, backward: bool) -> None:
         upload(self._positions, torch.from_numpy(batch.positions))
         for buffer, value in zip(self._blocks, self._make_blocks(batch), strict=True):
             upload(buffer, value)
         if self.graphs:
-            self.graphs[num_passes - 1].replay()
+            self.graphs[num_passes, backward].replay()
         else:
             with LOCK:
-                self._compute(num_passes)
+                self._compute(num_passes, backward)
 
     def _choose_economy(self) -> Economy:
         options, spec, element_size = self.options, self.drafter.spec, self.features.element_size()
@@ -95,9 +114,11 @@ class Step:
     def _make_blocks(self, batch: Batch) -> Blocks:
         return make_blocks(batch, self._num_passes * self._pass_size, self.drafter.spec.block_size, self.embedding)
 
-    def _compute(self, num_passes: int) -> None:
-        for figures in self._model.add_gradients(self.features, self._positions, self._passes(num_passes)):
-            self.totals += figures
+    def _compute(self, num_passes: int, backward: bool) -> None:
+        outcomes = self._model.run(self.features, self._positions, self._passes(num_passes), backward)
+        for outcome, accepted in zip(outcomes, self._accepted.split(self._pass_size), strict=False):
+            self.totals += outcome.figures
+            accepted.copy_(outcome.accepted)
 
     def _passes(self, count: int) -> Iterator[Pass]:
         for start in range(0, count * self._pass_size, self._pass_size):

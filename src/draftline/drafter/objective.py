@@ -1,0 +1,93 @@
+"""What training minimises: a loss for each slot, the slots' weights, and the selector's loss if there is one."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from draftline.drafter.blocks import Blocks
+from draftline.drafter.dflash2 import Selector
+from draftline.kernels.head import Head, HeadResult
+from draftline.kernels.rows import Rows, quantise
+from draftline.target.weights import Borrowed
+
+
+@dataclass(frozen=True)
+class LossOptions:
+    loss: str = "ce"
+    slot_weights: str = "decay"
+    labels: str = "recorded"
+
+    @property
+    def needs_teacher(self) -> bool:
+        """Whether the features must end with the target's last layer."""
+        return self.loss != "ce" or self.labels != "recorded"
+
+
+class Outcome(NamedTuple):
+    """Of one pass over A blocks."""
+
+    figures: Tensor  # [4] fp32: weighted loss, weight, correct slots, slots
+    accepted: Tensor  # [A]: how many of a block's drafts are right before the first wrong one
+
+
+def dpace_weights(chances: Tensor, counts: Tensor) -> Tensor:
+    """[A, B-1]: a slot matters as much as the accepted length that passes through it, with softened chances."""
+    reach = (0.5 + 0.5 * chances).cumprod(1) * counts
+    return reach.flip(1).cumsum(1).flip(1)
+
+
+class Objective:
+    def __init__(
+        self, borrowed: Borrowed, selector: Selector | None, options: LossOptions, device: torch.device, fp8: bool
+    ) -> None:
+        self.options, self.selector, self.fp8 = options, selector, fp8
+        self.final_norm: Callable[[Tensor], Tensor] = borrowed.final_norm.to(device)
+        self.head = Head(
+            borrowed.head.to(device),
+            fp8=fp8,
+            loss=options.loss,
+            teacher_labels=options.labels == "argmax",
+            num_best=selector.top_k if selector else 0,
+            squash=borrowed.squash if options.needs_teacher else None,
+        )
+
+    def __call__(
+        self, hidden: Rows, blocks: Blocks, last: Tensor, with_gradient: bool
+    ) -> tuple[Outcome, Tensor, Tensor]:
+        """From the drafter's output for slots 1 and up, and the output of the target's last layer [T, hidden].
+
+        Returns the outcome, the gradient of `hidden`, and the selector's loss, which is left to autograd.
+        """
+        teacher = None
+        if self.options.needs_teacher:  # the target predicts a slot's token at the position before it
+            places = blocks.anchors[:, None] + torch.arange(blocks.labels.shape[1], device=last.device)
+            with torch.no_grad():
+                teacher = quantise(self.final_norm(last)[places.flatten().clamp(max=len(last) - 1)], self.fp8)
+        result = self.head(hidden, blocks.labels.flatten(), teacher, with_gradient)
+        counts, weights = blocks.weights > 0, blocks.weights
+        if self.options.slot_weights == "dpace":
+            weights = dpace_weights(result.chance.view_as(weights), counts)
+        losses, correct, extra = result.loss, result.correct, weights.new_zeros(())
+        if self.selector:
+            own_losses, correct = self._select(self.selector, hidden.values, blocks, result)
+            losses, extra = losses + own_losses.detach(), (own_losses * weights.flatten()).sum()
+        correct = correct.view_as(counts) & counts
+        figures = torch.stack([losses.view_as(weights) * weights, weights, correct, counts]).sum((1, 2))
+        gradient = (result.gradient * weights.view(-1, 1)).to(self.head.dtype)
+        return Outcome(figures, correct.cumprod(1).sum(1)), gradient, extra
+
+    @staticmethod
+    def _select(selector: Selector, hidden: Tensor, blocks: Blocks, result: HeadResult) -> tuple[Tensor, Tensor]:
+        """Cross-entropy among the best words, given the true predecessor, and whether the selector chose the label.
+
+        A slot whose label is not among them has no loss here: no choice could be right, in training or in serving.
+        """
+        previous = torch.cat([blocks.tokens[:, None], blocks.labels[:, :-1]], 1).flatten()
+        scores = result.best_logits.float() + selector(hidden, previous, result.best_words)
+        is_label = result.best_words == result.labels[:, None]
+        losses = -(F.log_softmax(scores, 1) * is_label).sum(1)
+        return losses, is_label.gather(1, scores.argmax(1, keepdim=True))[:, 0]
