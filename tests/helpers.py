@@ -64,11 +64,20 @@ def make_batch(lengths, token_budget, num_anchors, seed=0):
     return Batch(batch.tokens, batch.supervised, batch.positions, batch.bounds, anchors)
 
 
+def make_tables(spec, dtype=torch.float32):
+    tables = torch.randn(2, spec.vocab_size, spec.hidden_size, generator=torch.Generator().manual_seed(1))
+    final_norm = torch.nn.RMSNorm(spec.hidden_size, 1e-6, dtype=dtype).requires_grad_(False)
+    final_norm.weight.copy_(2 + tables[0, 0])
+    return Borrowed(tables[0].to(dtype), (tables[1] * spec.hidden_size**-0.5).to(dtype), final_norm)
+
+
 def make_step(spec, device=CPU, dtype=torch.float32, token_budget=64, num_anchors=12, attention="sdpa", **options):
     """A step whose features are filled, and its gradients."""
-    drafter, generator = make_drafter(spec, device, dtype), torch.Generator().manual_seed(1)
-    tables = torch.randn(2, spec.vocab_size, spec.hidden_size, generator=generator)
-    borrowed = Borrowed(tables[0].to(dtype), (tables[1] * spec.hidden_size**-0.5).to(dtype))
+    drafter, borrowed, generator = (
+        make_drafter(spec, device, dtype),
+        make_tables(spec, dtype),
+        torch.Generator().manual_seed(2),
+    )
     gradients = {name: torch.zeros_like(value, dtype=torch.float32) for name, value in drafter.named_parameters()}
     step = Step(
         drafter, borrowed, gradients, StepOptions(token_budget, num_anchors, token_budget, attention, **options)

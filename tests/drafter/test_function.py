@@ -9,8 +9,9 @@ from safetensors.torch import load_file, save_file
 from draftline.drafter import layout
 from draftline.drafter.blocks import make_blocks, slot_positions, visible_spans
 from draftline.drafter.preflight import check_export
+from draftline.drafter.spec import Dflash2
 from draftline.errors import InputError, PreflightError
-from draftline.evaluate.decode import Proposer
+from draftline.evaluate.decode import Proposer, Sampler
 from draftline.kernels.block_attention import PerBlockAttention
 from tests.helpers import CPU, MODES, make_batch, make_drafter, make_spec
 
@@ -40,7 +41,8 @@ def decoded_block(drafter, features, token):
 
 def assert_equals_dflash(folder, drafter):
     dflash = pytest.importorskip("dflash.model")
-    theirs, loading = dflash.DFlashDraftModel.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    kind = getattr(dflash, json.loads((folder / "config.json").read_text())["architectures"][0])
+    theirs, loading = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not loading["missing_keys"] and not loading["unexpected_keys"]
     assert (tuple(theirs.target_layer_ids), theirs.block_size) == (drafter.spec.taps, drafter.spec.block_size)
     embedded = EMBEDDING[[7] + [theirs.mask_token_id] * 4] * drafter.spec.embedding_scale
@@ -49,11 +51,19 @@ def assert_equals_dflash(folder, drafter):
     torch.testing.assert_close(found, wanted[0], atol=1e-4, rtol=0)
     logits = theirs.compute_logits(wanted[0], lambda rows: rows @ EMBEDDING.T)
     torch.testing.assert_close(drafter.logits(found, EMBEDDING), logits, atol=1e-3, rtol=0)
+    if drafter.spec.dflash2:
+        drafts = theirs.propose(wanted[:, 1:], torch.tensor([7]), lambda rows: rows @ EMBEDDING.T / 50, 0.0)[0][
+            0
+        ].tolist()
+        proposer = Proposer(drafter, EMBEDDING)
+        proposer.extend(FEATURES[:23])
+        assert proposer.propose(7, 5, EMBEDDING / 50, Sampler())[0] == drafts != logits[1:].argmax(1).tolist()
 
 
+@pytest.mark.parametrize("dflash2", [None, Dflash2(3, 8, 12, 6)])
 @pytest.mark.parametrize("mode", MODES)
-def test_export_equals_the_dflash_package(tmp_path, mode):
-    drafter = make_drafter(make_spec(mode))
+def test_export_equals_the_dflash_package(tmp_path, mode, dflash2):
+    drafter = make_drafter(make_spec(mode, dflash2=dflash2))
     layout.export(drafter, tmp_path / "drafter")
     assert_equals_dflash(tmp_path / "drafter", drafter)
 

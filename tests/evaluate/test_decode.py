@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 from draftline.cli import main
 from draftline.config import EvalConfig, TargetOptions
 from draftline.drafter import layout
+from draftline.drafter.spec import Dflash2
 from draftline.errors import InputError
 from draftline.evaluate import evaluate
 from draftline.evaluate.decode import Sampler, decode
@@ -53,11 +54,15 @@ def test_verification_gives_the_targets_distribution_in_every_slot():
     assert distance(counts[0], dict(enumerate((draft_logits[0] / 0.7).softmax(0).tolist()))) > 0.2
 
 
+@pytest.mark.parametrize("dflash2", [None, Dflash2(2, 8, 4, 2)])
 @torch.no_grad()
-def test_sampled_answers_follow_the_target(tmp_path):
+def test_sampled_answers_follow_the_target(tmp_path, dflash2):
     shape = {"vocab_size": 3, "pad_token_id": None, "eos_token_id": None, "initializer_range": 0.15}
     model = AutoModelForCausalLM.from_pretrained(tiny.save_target(tmp_path, "qwen3", num_hidden_layers=2, **shape))
-    drafter, prompt = make_drafter(make_spec(taps=(0,), vocab_size=3, mask_token=0, block_size=3)), [1, 2]
+    drafter, prompt = (
+        make_drafter(make_spec(taps=(0,), vocab_size=3, mask_token=0, block_size=3, dflash2=dflash2)),
+        [1, 2],
+    )
     answers = torch.cartesian_prod(*[torch.arange(3)] * 3)
     logits = model(torch.cat([torch.tensor(prompt).expand(27, -1), answers], 1)).logits[:, 1:-1]
     wanted = logits.log_softmax(2).gather(2, answers[..., None]).sum((1, 2)).exp()

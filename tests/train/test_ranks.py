@@ -148,7 +148,7 @@ def test_kills_lose_nothing(undisturbed, start):
             wait_for(lambda: any(checkpoints.glob("step-*.partial")))  # noqa: B023
         os.kill(victim, signal.SIGKILL)
         status, errors = running.finish(30)
-        assert status not in (0, 2) and "Traceback" not in errors
+        assert status not in (0, 2) and "Traceback" not in errors, errors
         assert rank is None or re.findall(r"\w+ rank \d was killed", errors) == [f"{name} was killed"]
     running = start(*ranks(1, 2), "--max-restarts=1")
     running.reach(29)

@@ -25,12 +25,14 @@ class Tiling(NamedTuple):
     stages: int
 
 
+def _shared_memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor if device.type == "cuda" else 0
+
+
 @functools.cache
 def _tilings(device: torch.device, dtype: torch.dtype, dim: int) -> tuple[Tiling, Tiling, Tiling]:
     """For the forward pass, the queries' gradient, and the keys' and values'. Fixed, so that start-up tunes nothing."""
-    has_room = (
-        device.type == "cuda" and torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor > 200_000
-    )
+    has_room = _shared_memory(device) > 200_000
     if dtype == torch.float32 or (dim > 128 and not has_room):
         return Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1)
     if dim > 128:

@@ -112,6 +112,8 @@ def shortages_explained(is_target: bool = False, is_colocated: bool = True) -> I
     """Put a lack of memory or disk into words that name the remedy."""
     try:
         yield
+    except RunError:
+        raise
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and not any(
             words in str(error) for words in ("out of memory", "can't allocate memory", "ALLOC_FAILED")

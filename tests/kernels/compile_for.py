@@ -1,0 +1,63 @@
+"""Compile every kernel for a GPU that need not be here, at the flagship's sizes, and launch none.
+
+Triton's interpreter accepts code that its compiler does not. usage: python -m tests.kernels.compile_for CAPABILITY
+"""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from draftline.kernels import adamw, backend, delta, gates, norm, rope, rows, softmax, span_attention, swiglu
+from draftline.kernels.block_attention import Spans
+
+SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # KiB that one program may have
+
+
+def zeros(*shape, dtype=torch.bfloat16):
+    return torch.zeros(shape, dtype=dtype)
+
+
+def call_all(fp8):
+    hidden, weight, heads, labels = zeros(16, 5120), zeros(5120), zeros(16, 48, 128), zeros(16, dtype=torch.int64)
+    rotation, flat = rope.Rotation(*zeros(2, 16, 64).float()), zeros(4096).float()
+    if fp8:
+        rows.transpose(*rows.quantise(hidden))
+    norm.add_norm(hidden, hidden, weight, 1e-6, fp8)
+    norm.norm_backward(hidden, hidden, weight, 1e-6, weight.float(), hidden, fp8)
+    swiglu.swiglu(zeros(16, 34816), fp8)
+    swiglu.swiglu_backward(zeros(16, 17408), zeros(16, 34816), fp8)
+    gates.gated(heads, heads, weight[:128], 1e-6, fp8)
+    softmax.cross_entropy(zeros(16, 248320), labels, 248320, fp8)
+    softmax.distil(zeros(16, 248320), zeros(16, 248320), labels, 248320, fp8, lk=True)
+    rope.norm_rope(heads, weight[:128], 1e-6, rotation)
+    rope.norm_rope_backward(heads, heads, weight[:128], 1e-6, rotation, flat[:128], heads)
+    delta.convolve(heads, heads[:4], labels, unit=True)
+    adamw.adamw(flat, flat, flat, flat, weight[:4096], adamw.Update(0.1, 0.1, 0.9, 0.9, 1, 1.0))
+    adamw.sum_squares(flat)
+    attend = span_attention.SpanAttention(Spans(*zeros(4, 1, 16, dtype=torch.int32)), 32)
+    attend(zeros(16, 24, 256), *zeros(2, 32, 4, 256))
+    attend(zeros(16, 32, 128).requires_grad_(), *zeros(2, 32, 8, 128)).sum().backward()
+
+
+def main(capability):
+    target, room, run = GPUTarget("cuda", capability, 32), SHARED_MEMORY[capability] << 10, triton.JITFunction.run
+    card = SimpleNamespace(
+        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+    )
+    triton.runtime.driver.set_active(card)
+
+    def compile_only(kernel, *arguments, warmup, **options):
+        assert run(kernel, *arguments, warmup=True, **options).metadata.shared <= room, kernel
+        print(kernel.__name__)
+
+    triton.JITFunction.run = compile_only
+    span_attention._shared_memory = lambda device: room
+    backend.DEVICES.add("cpu")
+    call_all(fp8=capability >= 89)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

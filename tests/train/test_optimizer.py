@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+from draftline.drafter.layout import stored_tensors
+from draftline.drafter.spec import Dflash2
+from draftline.train.optimizer import Optimizer, assign_owners
+from draftline.train.team import Team
+from tests.helpers import error, make_drafter, make_spec
+
+
+def pieces(tensors):
+    """Gates and up projections apart, as Muon takes them."""
+    return {
+        (name, index): piece
+        for name, tensor in tensors.items()
+        for index, piece in enumerate(tensor.chunk(2 if "gate_up" in name else 1))
+    }
+
+
+@pytest.mark.parametrize("kind", ["adamw", "muon"])
+def test_updates_equal_pytorchs_optimizers_after_averaging_and_clipping(kind):
+    drafter = make_drafter(make_spec(intermediate_size=83, dflash2=Dflash2(2, 8, 12, 4)))
+    start = {name: value.clone() for name, value in drafter.state_dict().items()}
+    optimizer = Optimizer(drafter, Team(), kind)
+    optimizer.start(start)
+    theirs = {key: value.clone().requires_grad_() for key, value in pieces(start).items()}
+    matrices = [value for (name, _), value in theirs.items() if value.ndim == 2 and "codebook" not in name]
+    others = [value for value in theirs.values() if not any(value is matrix for matrix in matrices)]
+    references = [
+        torch.optim.AdamW(others, 0.01, (0.9, 0.95), weight_decay=0),
+        torch.optim.AdamW(matrices, 0.01, (0.9, 0.95), weight_decay=0.01)
+        if kind == "adamw"
+        else torch.optim.Muon(matrices, 0.01, weight_decay=0.1, adjust_lr_fn="match_rms_adamw"),
+    ]
+    torch.manual_seed(0)
+    for size in (1.0, 0.001, 0.02):  # clipped or not
+        for gradient in optimizer.gradients.values():
+            gradient += size * torch.randn_like(gradient)
+        for key, gradient in pieces(optimizer.gradients).items():
+            theirs[key].grad = gradient / 7
+        norm = torch.nn.utils.clip_grad_norm_(theirs.values(), 1.0).item()
+        assert optimizer.reduce().sqrt().item() / 7 == pytest.approx(norm, rel=1e-4)
+        optimizer.update(0.01, 7, norm)
+        for reference in references:
+            reference.step()
+    before, after = pieces(start), pieces(drafter.state_dict())
+    # PyTorch's Muon orthogonalises in bf16.
+    assert max(error(after[key] - before[key], theirs[key] - before[key]) for key in theirs) < (
+        0.04 if kind == "muon" else 1e-4
+    )
+
+
+def test_owners_get_whole_parameters_in_even_shares():
+    sizes = {name: tensor.numel() for name, tensor in stored_tensors(make_drafter(make_spec())).items()}
+    shares = assign_owners(sizes, 3)
+    assert sorted(name for share in shares for name in share) == sorted(sizes)
+    assert max(sum(sizes[name] for name in share) for share in shares) < 0.37 * sum(sizes.values())

@@ -1,0 +1,112 @@
+"""Warm starts, DFlash2 and validation, through whole runs."""
+
+import json
+import tomllib
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from draftline.config import EvalConfig, TrainConfig
+from draftline.drafter import layout
+from draftline.drafter.spec import Sight
+from draftline.errors import InputError
+from draftline.evaluate import evaluate
+from draftline.evaluate.walk import walk
+from draftline.train import loop, train
+from tests import tiny
+from tests.helpers import CPU, SMALL_RUN, make_drafter, make_spec, read_losses, read_metrics
+
+
+@pytest.fixture
+def run(target, data, tmp_path):
+    usual = SMALL_RUN | {"target": target, "data": data, "steps": 4, "loss": "ce"}
+    return lambda name="run", **changes: train(TrainConfig(**usual | {"out": tmp_path / name} | changes))
+
+
+def test_walking_jumps_over_accepted_drafts_and_restarts_at_each_answer():
+    anchors, accepted = np.array([3, 4, 5, 6, 7, 20, 21]), np.array([2, 0, 0, 0, 1, 2, 1])
+    assert walk(anchors, accepted) == (7, 4)  # rounds at 3, 6, 7 and 20
+    assert walk(anchors[:0], accepted[:0]) == (0, 0)
+
+
+@pytest.mark.parametrize("architecture", ["dflash", "dflash2"])
+def test_a_seeded_run_starts_where_its_seed_ended_and_improves(run, tmp_path, target, architecture):
+    first = run("first", steps=40, learning_rate=0.01)
+    ended = read_metrics(tmp_path / "first")[-1]
+    second = run(init_from=first.drafter, architecture=architecture, layers=None, steps=60, learning_rate=0.01)
+    rows = read_metrics(tmp_path / "run")
+    assert rows[0]["start_validation_acceptance_length"] == ended["validation_acceptance_length"] > 1
+    assert rows[0]["start_validation_accuracy"] == pytest.approx(ended["validation_accuracy"])
+    assert rows[-1]["validation_acceptance_length"] > ended["validation_acceptance_length"]
+    assert bool(layout.read_spec(str(second.drafter)).dflash2) == (architecture == "dflash2")
+    prompts = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "red cat"}])
+    assert evaluate(EvalConfig(target=target, drafter=second.drafter, prompts=prompts, max_new_tokens=20)).lossless
+
+
+def test_a_seeded_run_learns_alike_on_several_ranks(run, tmp_path):
+    layout.export(make_drafter(make_spec()), tmp_path / "seed")
+    options = {
+        "init_from": tmp_path / "seed",
+        "architecture": "dflash2",
+        "loss": "lk",
+        "batches_per_step": 2,
+        "validate_every": 2,
+    }
+    run(**options), run("split", target_ranks=1, drafter_ranks=2, **options)
+    assert read_losses(tmp_path / "split") == pytest.approx(read_losses(tmp_path / "run"), abs=1e-4)
+
+
+def test_a_speculators_drafter_with_a_reduced_vocabulary_seeds(run, tmp_path):
+    seed, spec = tmp_path / "seed", make_spec(sights=(Sight(9, True), Sight(None, False)))
+    layout.export(make_drafter(spec), seed)
+    tensors, inner = load_file(seed / "model.safetensors"), layout.to_config(spec)
+    save_file(tensors | {"lm_head.weight": torch.ones(8, 64), "d2t": torch.zeros(8).long()}, seed / "model.safetensors")
+    for key in (
+        "architectures",
+        "dflash_config",
+        "num_target_layers",
+        "block_size",
+        "mask_token_id",
+        "target_layer_ids",
+    ):
+        del inner[key]
+    outer = {
+        "speculators_model_type": "dflash",
+        "aux_hidden_state_layer_ids": [1, 3],
+        "block_size": 5,
+        "mask_token_id": 259,
+    }
+    (seed / "config.json").write_text(json.dumps({**outer, "transformer_layer_config": inner}))
+
+    result = run(init_from=seed, block_size=None, learning_rate=0)
+    assert layout.load(str(result.drafter), CPU, torch.float32).spec == spec
+    assert all(
+        torch.equal(value, tensors[key]) for key, value in load_file(result.drafter / "model.safetensors").items()
+    )
+    assert "causal" not in tomllib.loads((tmp_path / "run/config.toml").read_text())
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"hidden_size": 32}, "hidden_size 32"),
+        ({"vocab_size": 300}, "vocab_size 300"),
+        ({"num_target_layers": 6}, "num_target_layers 6"),
+        ({"taps": (0, 3)}, "target_layer_ids"),
+        ({"sights": (Sight(None, True),)}, "--layers is 2"),
+    ],
+)
+def test_a_seed_that_does_not_fit_is_refused_with_the_field(run, tmp_path, changes, words):
+    layout.export(make_drafter(make_spec(**changes)), tmp_path / "seed")
+    with pytest.raises(InputError, match=words):
+        run(init_from=tmp_path / "seed")
+
+
+def test_the_best_drafter_is_kept_not_the_last(run, tmp_path, monkeypatch):
+    lengths = iter([2, 5, 3])
+    monkeypatch.setattr(loop, "walk", lambda anchors, accepted: (next(lengths), 1))
+    result = run(steps=3, validate_every=1, checkpoint_every=1)
+    saved = load_file(tmp_path / "run/checkpoints/step-00000002/shard-0.safetensors")["fc.weight/master"]
+    assert torch.equal(load_file(result.drafter / "model.safetensors")["fc.weight"], saved)
