@@ -1,106 +1,119 @@
-"""Tokenise the user's files once into a store of documents, and account for every record."""
+"""Tokenise the user's files once, on all cores, into a store of documents."""
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import astuple, dataclass
+from itertools import islice
 from pathlib import Path
 
-from draftline.data import store
-from draftline.data.chat import Chat, Document
-from draftline.data.conversations import Unusable, parse, read_lines
+from draftline.data import cache, store
+from draftline.data.inputs import digest_files
+from draftline.data.layouts import Columns
+from draftline.data.ledger import Ledger, screen
+from draftline.data.records import read_records
+from draftline.data.tokenise import Chunk, Outcome, Tokeniser
+from draftline.data.workers import map_in_workers
 from draftline.errors import InputError
 from draftline.files import new_folder
+from draftline.hardware import count_cores
 from draftline.progress import advance, log
 
+# Raise this with any change that gives other documents for the same files, or cached stores will hide it.
+_RULES_VERSION = 1
 _TASK = "Tokenising"
-_RECORDS_BEFORE_JUDGING = 1000
+_CHUNK_RECORDS = 500
+_CHUNK_CHARACTERS = 1 << 20
+_CHUNKS_WITHOUT_WORKERS = 4  # starting a worker takes about as long as these
+_MOST_LAYOUTS = 20
+_ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error"}
 
 
 @dataclass
-class Counts:
-    records: int = 0
-    kept: int = 0
-    cut: int = 0  # kept records that lost tokens to the length limit
-    tokens: int = 0
-    supervised_tokens: int = 0
-    dropped: dict[str, int] = field(default_factory=dict)  # reason to count
-    first_dropped: dict[str, str] = field(default_factory=dict)  # reason to file and line
+class Prepared:
+    folder: Path
+    digest: str  # of the documents
+    ledger: Ledger
+    # `tokens`, `supervised_tokens`, and the kept records that are `cut`, `unanswered` or have `lost_reasoning`
+    totals: Counter[str]
+    layouts: Counter[str]  # kept records, by the columns that they were read from
 
-    def drop(self, reason: str, place: str) -> None:
-        self.dropped[reason] = self.dropped.get(reason, 0) + 1
-        self.first_dropped.setdefault(reason, place)
-
-    def reasons(self) -> str:
-        return "; ".join(f"{why}: {n:,} (first at {self.first_dropped[why]})" for why, n in self.dropped.items())
-
-
-def prepare(paths: Sequence[str], chat: Chat, max_length: int, cache: Path) -> tuple[Path, str]:
-    """The store of `paths` within the folder `cache`, made unless it is there, and a digest of its documents."""
-    folder = cache / _digest_inputs(paths, chat, max_length)[:16]
-    index = store.read_index(folder)
-    if index is None:
-        counts = Counts()
-        with new_folder(folder) as draft:
-            content = store.write_arrays(draft, _tokenise(paths, chat, max_length, counts))
-            store.write_index(draft, content=content, counts=asdict(counts))
-    else:
-        counts, content = Counts(**index["counts"]), index["content"]
-    log.info(
-        f"Data: {counts.kept:,} of {counts.records:,} records, {counts.tokens:,} tokens, "
-        f"{counts.supervised_tokens:,} supervised."
-    )
-    if counts.cut:
-        log.warning(f"{counts.cut:,} records were cut at --max-length {max_length}.")
-    if counts.dropped:
-        log.warning(f"Dropped records. {counts.reasons()}")
-    return folder, content
-
-
-def _digest_inputs(paths: Sequence[str], chat: Chat, max_length: int) -> str:
-    tokenizer = chat.tokenizer
-    parts = [max_length, sorted(chat.stop_tokens), tokenizer.chat_template, sorted(tokenizer.get_vocab().items())]
-    for path in paths:
-        with Path(path).open("rb") as file:
-            parts.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
-
-
-def _tokenise(paths: Sequence[str], chat: Chat, max_length: int, counts: Counts) -> Iterator[tuple[int, Document]]:
-    for path in paths:
-        for place, line in read_lines(path):
-            counts.records += 1
-            try:
-                whole = chat.documents(parse(line))
-                documents = _cut(whole, max_length)
-            except Unusable as reason:
-                counts.drop(str(reason), place)
-            else:
-                counts.kept += 1
-                counts.cut += any(len(document.tokens) > max_length for document in whole)
-                for document in documents:
-                    counts.tokens += len(document.tokens)
-                    counts.supervised_tokens += sum(document.supervised)
-                    yield counts.kept - 1, document
-            if counts.records % _RECORDS_BEFORE_JUDGING == 0:
-                _refuse_if_mostly_bad(counts, paths)
-                advance(_TASK, counts.records, None)
-    _refuse_if_mostly_bad(counts, paths)
-    advance(_TASK, counts.records, counts.records)
-
-
-def _cut(documents: list[Document], max_length: int) -> list[Document]:
-    cut = [Document(document.tokens[:max_length], document.supervised[:max_length]) for document in documents]
-    kept = [document for document in cut if any(document.supervised)]
-    if not kept:
-        raise Unusable(f"no answer within --max-length {max_length}")
-    return kept
-
-
-def _refuse_if_mostly_bad(counts: Counts, paths: Sequence[str]) -> None:
-    if counts.kept == 0 or 2 * counts.kept < counts.records:
-        raise InputError(
-            f"Only {counts.kept:,} of {counts.records:,} records in {', '.join(paths)} can be used. "
-            f"{counts.reasons() or 'It is empty'}. Each line should read "
-            '{"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}.'
+    def log_counts(self, max_length: int) -> None:
+        ledger, totals = self.ledger, self.totals
+        log.info(
+            f"Data: {ledger.kept:,} of {ledger.records:,} records, {totals['tokens']:,} tokens, "
+            f"{totals['supervised_tokens']:,} supervised."
         )
+        if totals["cut"]:
+            log.warning(f"{totals['cut']:,} records were cut at --max-length {max_length}.")
+        if totals["lost_reasoning"]:
+            log.warning(f"{totals['lost_reasoning']:,} records have reasoning that the chat template leaves out.")
+        if ledger.dropped:
+            log.warning(f"Dropped records. {ledger.describe_dropped()}.")
+
+
+def prepare(files: Sequence[Path], tokeniser: Tokeniser, parent: Path, *, is_lenient: bool = False) -> Prepared:
+    """The store of `files`, a folder within `parent`. It is made unless it is there or in the user's cache."""
+    settings = [store.FORMAT_VERSION, _RULES_VERSION, tokeniser.max_length, astuple(tokeniser.columns)]
+    key = json.dumps([settings, tokeniser.chat.digest(), digest_files(files)])
+    folder = parent / hashlib.sha256(key.encode()).hexdigest()[:24]
+    if store.read_index(folder) is None:
+        cache.restore(folder)
+    if store.read_index(folder) is None:
+        screen(files, tokeniser.columns, tokeniser.tokenise, is_lenient)
+        _write_store(folder, tokeniser, Ledger(files, is_lenient))
+    index = store.read_index(folder)
+    assert index is not None
+    ledger = Ledger.from_json(index["ledger"], files, is_lenient)
+    ledger.close()  # a store that `inspect` made may hold what `train` refuses
+    return Prepared(folder, index["content"], ledger, Counter(index["totals"]), Counter(index["layouts"]))
+
+
+def _write_store(folder: Path, tokeniser: Tokeniser, ledger: Ledger) -> None:
+    totals: Counter[str] = Counter()
+    layouts: Counter[str] = Counter()
+
+    def count(outcomes: Iterator[Outcome]) -> Iterator[store.Piece]:
+        for outcome in outcomes:
+            for line, fault in outcome.faults:
+                if fault:
+                    ledger.drop(outcome.file, line, fault)
+                else:
+                    ledger.keep(outcome.file)
+            totals.update(outcome.totals)
+            for layout, number in outcome.layouts.items():
+                layouts[layout if layout in layouts or len(layouts) < _MOST_LAYOUTS else "others"] += number
+            advance(_TASK, ledger.records, None)
+            assert outcome.piece is not None
+            yield outcome.piece
+
+    try:
+        with new_folder(folder) as draft, closing(_tokenise_all(ledger.files, tokeniser)) as outcomes:
+            content = store.write_arrays(draft, count(outcomes))
+            ledger.close()
+            store.write_index(draft, content=content, ledger=ledger.to_json(), totals=totals, layouts=layouts)
+    except OSError as error:
+        raise InputError(f"Cannot write documents to {folder.parent}: {error.strerror}. Make room there.") from error
+    advance(_TASK, ledger.records, ledger.records)
+    cache.keep(folder, ledger.records)
+
+
+def _tokenise_all(files: Sequence[Path], tokeniser: Tokeniser) -> Generator[Outcome, None, None]:
+    chunks, num_cores = _chunks(files, tokeniser.columns), count_cores()
+    yield from map(tokeniser, islice(chunks, _CHUNKS_WITHOUT_WORKERS if num_cores > 1 else None))
+    yield from map_in_workers(tokeniser, chunks, [_ONE_THREAD] * num_cores)
+
+
+def _chunks(files: Sequence[Path], columns: Columns) -> Iterator[Chunk]:
+    for file, path in enumerate(files):
+        records, size = [], 0
+        for record in read_records(path, columns):
+            records.append(record)
+            size += len(record.value if isinstance(record.value, str) else str(record.value))
+            if len(records) == _CHUNK_RECORDS or size > _CHUNK_CHARACTERS:
+                yield Chunk(file, records)
+                records, size = [], 0
+        if records:
+            yield Chunk(file, records)

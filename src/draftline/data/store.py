@@ -2,32 +2,53 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from draftline.data.chat import Document
+from draftline.data.layouts import Document
 from draftline.files import check_version, write_json
 
 FORMAT_VERSION = 1
 _ARRAYS = {"tokens": "<i4", "supervised": "?", "lengths": "<i4", "records": "<i8"}
 
 
-def write_arrays(folder: Path, documents: Iterable[tuple[int, Document]]) -> str:
-    """Store documents, each with the number of the record that it came from. Returns a digest of the content."""
-    digest = hashlib.sha256()
+class Piece(NamedTuple):
+    """The documents of some records, as they are stored."""
+
+    tokens: np.ndarray
+    supervised: np.ndarray
+    lengths: np.ndarray  # of each document
+    records: np.ndarray  # for each document, the number of its record among the kept ones
+
+
+def to_piece(records: Sequence[Sequence[Document]]) -> Piece:
+    documents = [document for record in records for document in record]
+    values = (
+        chain.from_iterable(document.tokens for document in documents),
+        chain.from_iterable(document.supervised for document in documents),
+        (len(document.tokens) for document in documents),
+        (number for number, record in enumerate(records) for _ in record),
+    )
+    return Piece(*(np.fromiter(value, dtype) for value, dtype in zip(values, _ARRAYS.values(), strict=True)))
+
+
+def write_arrays(folder: Path, pieces: Iterable[Piece]) -> str:
+    """Returns a digest of the documents, which does not depend on how they were cut into pieces."""
+    digests, num_records = [hashlib.sha256() for _ in _ARRAYS], 0
     with ExitStack() as stack:
-        files = {name: stack.enter_context((folder / f"{name}.bin").open("wb")) for name in _ARRAYS}
-        for record, document in documents:
-            values = (document.tokens, document.supervised, len(document.tokens), record)
-            for (name, dtype), value in zip(_ARRAYS.items(), values, strict=True):
-                content = np.asarray(value, dtype).tobytes()
-                files[name].write(content)
-                digest.update(content)
-    return digest.hexdigest()
+        files = [stack.enter_context((folder / f"{name}.bin").open("wb")) for name in _ARRAYS]
+        for piece in pieces:
+            piece = piece._replace(records=piece.records + num_records)
+            num_records = int(piece.records.max(initial=num_records - 1)) + 1
+            for file, digest, array in zip(files, digests, piece, strict=True):
+                file.write(array.data)
+                digest.update(array.data)
+    return hashlib.sha256(b"".join(digest.digest() for digest in digests)).hexdigest()
 
 
 def write_index(folder: Path, **entries: Any) -> None:

@@ -5,7 +5,10 @@ from dataclasses import dataclass
 import torch
 
 from draftline.config import EvalConfig
-from draftline.data.conversations import Conversation, Unusable, read_conversations
+from draftline.data.chat import Chat
+from draftline.data.faults import Unusable
+from draftline.data.layouts import Conversation
+from draftline.data.prompts import read_prompts
 from draftline.drafter import layout
 from draftline.errors import InputError
 from draftline.evaluate.decode import Answer, Sampler, decode
@@ -30,10 +33,11 @@ class Evaluation:
 
 
 def evaluate(config: EvalConfig) -> Evaluation:
-    conversations = read_conversations(config.prompts)
+    conversations = read_prompts(config.prompts, config.prompt_column)
     spec, source, device = layout.read_spec(config.drafter), Source.open(config), pick_device(config.device)
     layout.check_fit(spec, source)
-    prompts = [_tokenise(source, row, number, config) for number, row in enumerate(conversations, 1)]
+    chat = source.chat.with_options(config.template_variables())
+    prompts = [_tokenise(source, chat, row, number, config) for number, row in enumerate(conversations, 1)]
     precision = config.precision or decoding_precision(source, device)
     drafter = layout.load(config.drafter, device, DTYPES[precision])
     model = load_model(source, device, DTYPES[precision])
@@ -75,9 +79,9 @@ def decoding_precision(source: Source, device: torch.device) -> str:
     return "bf16" if device.type == "cuda" and is_large else "fp32"
 
 
-def _tokenise(source: Source, conversation: Conversation, number: int, config: EvalConfig) -> list[int]:
+def _tokenise(source: Source, chat: Chat, conversation: Conversation, number: int, config: EvalConfig) -> list[int]:
     try:
-        tokens = source.chat.prompt_tokens(conversation)
+        tokens = chat.prompt_tokens(conversation)
     except Unusable as reason:
         raise InputError(f"Prompt {number} of {config.prompts}: {reason}. Correct or remove it.") from reason
     limit = getattr(source.text, "max_position_embeddings", None)

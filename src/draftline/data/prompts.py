@@ -1,0 +1,22 @@
+"""Read prompts to evaluate with: few, and every one of them usable."""
+
+from draftline.data.faults import Unusable
+from draftline.data.inputs import find_files
+from draftline.data.layouts import Columns, Conversation, recognise
+from draftline.data.records import place, read_records
+from draftline.errors import InputError
+
+
+def read_prompts(name: str, prompt_column: str | None = None) -> list[Conversation]:
+    conversations = []
+    columns = Columns(prompt_column, ignores_answers=True)
+    for path in find_files([name]):
+        for line, value in read_records(path, columns):
+            try:
+                conversation, _ = recognise(value, columns)
+                if not isinstance(conversation, Conversation):
+                    raise Unusable("token ids, where a prompt is needed")
+            except Unusable as fault:
+                raise InputError(f"{place(path, line)}: {fault}. Correct or remove it.") from fault
+            conversations.append(conversation)
+    return conversations
