@@ -10,10 +10,26 @@ from dataclasses import MISSING, Field, asdict, fields
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from draftline.config import DemoConfig, EvalConfig, Options, TrainConfig, flag, read_toml, value_type
+from draftline.config import (
+    DemoConfig,
+    EvalConfig,
+    InspectConfig,
+    Options,
+    RegenerateConfig,
+    TrainConfig,
+    flag,
+    read_toml,
+    value_type,
+)
 from draftline.errors import InputError, RunError, exit_status
 
-COMMANDS: dict[str, type[Options]] = {"train": TrainConfig, "eval": EvalConfig, "demo": DemoConfig}
+COMMANDS: dict[str, type[Options]] = {
+    "train": TrainConfig,
+    "eval": EvalConfig,
+    "inspect": InspectConfig,
+    "regenerate": RegenerateConfig,
+    "demo": DemoConfig,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -45,11 +61,11 @@ def _make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, kind in COMMANDS.items():
         command = commands.add_parser(name, help=kind.__doc__, description=kind.__doc__, allow_abbrev=False)
-        for declared in fields(kind):
+        for declared in sorted(fields(kind), key=lambda one: one.default is not MISSING):
             _add_option(command, declared)
         if kind is TrainConfig:
             command.add_argument("--config", metavar="FILE.toml", help="read options from a file; flags override it")
-        if kind is EvalConfig:
+        if kind in (EvalConfig, InspectConfig):
             command.add_argument("--json", action="store_true", help="print one JSON object, and nothing else")
     return parser
 
@@ -73,15 +89,26 @@ def parse(arguments: Sequence[str] | None) -> tuple[Options, bool]:
 
 
 def _run(config: Options, as_json: bool) -> str | None:
-    from draftline.demo import demo
-    from draftline.evaluate import evaluate
     from draftline.progress import quieten_libraries
     from draftline.report.console import showing_progress
-    from draftline.report.summary import describe_evaluation, describe_training
-    from draftline.train import train
 
     quieten_libraries()
     with showing_progress():
+        if isinstance(config, InspectConfig):
+            from draftline.inspect import inspect
+            from draftline.report.inspection import describe_inspection
+
+            inspection = inspect(config)
+            return json.dumps(asdict(inspection)) if as_json else describe_inspection(inspection, sys.stdout)
+
+        from draftline.demo import demo
+        from draftline.evaluate import evaluate
+        from draftline.regenerate import regenerate
+        from draftline.report.summary import describe_evaluation, describe_regeneration, describe_training
+        from draftline.train import train
+
+        if isinstance(config, RegenerateConfig):
+            return describe_regeneration(regenerate(config))
         if isinstance(config, EvalConfig):
             evaluation = evaluate(config)
             return json.dumps(asdict(evaluation)) if as_json else describe_evaluation(evaluation)
@@ -93,7 +120,8 @@ def _run(config: Options, as_json: bool) -> str | None:
 def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if output := _run(*parse(arguments)):
-            print(output)
+            encoding = sys.stdout.encoding or "utf-8"  # samples of the data may hold any character
+            print(output.encode(encoding, "backslashreplace").decode(encoding))
     except (InputError, RunError, KeyboardInterrupt) as error:
         print(f"draftline: {str(error) or 'Interrupted.'}", file=sys.stderr)
         return exit_status(error)

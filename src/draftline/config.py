@@ -43,7 +43,7 @@ def _checked(declared: Field[Any], value: Any) -> Any:
     if typing.get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         if not items or not all(isinstance(item, str | os.PathLike) for item in items):
-            raise InputError(f"{name} cannot be {value!r}. Give one or more paths.")
+            raise InputError(f"{name} cannot be {value!r}. Give one or more strings.")
         return tuple(os.fspath(item) for item in items)
     if kind is str and isinstance(value, os.PathLike):
         value = os.fspath(value)
@@ -75,11 +75,82 @@ class TargetOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainConfig(TargetOptions):
+class PromptOptions(TargetOptions):
+    prompt_column: str | None = option("the column of prompts or messages (default: by name)", None, metavar="NAME")
+    template_options: tuple[str, ...] | None = option(
+        "variables for the chat template, as it will be served: enable_thinking=false", None, metavar="KEY=VALUE"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.template_variables()
+
+    def template_variables(self) -> dict[str, Any]:
+        """A value is JSON, with `True` and `False` allowed too, or else it is text."""
+        variables = {}
+        for entry in self.template_options or ():
+            name, equals, value = entry.partition("=")
+            if not equals or not name.isidentifier():
+                raise InputError(f"--template-options cannot be {entry!r}. Give KEY=VALUE: enable_thinking=false.")
+            try:
+                variables[name] = json.loads(value.lower() if value.lower() in ("true", "false") else value)
+            except ValueError:
+                variables[name] = value
+        return variables
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(PromptOptions):
+    data: tuple[str, ...] = option(
+        "conversations or prompts: JSONL, JSON, Parquet, CSV, TSV or text files, folders, or Hugging Face datasets",
+        metavar="FILE",
+    )
+    answer_column: str | None = option("the column of answers (default: by name)", None, metavar="NAME")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnswerOptions(DataOptions):
+    max_new_tokens: int | None = option(
+        "longest answer that the target writes (default: 4096, or 256 on a CPU)", None, least=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class InspectConfig(DataOptions):
+    """Count what the data holds, and show which tokens would be supervised."""
+
+    max_length: int | None = option("longer documents are cut (default: the target's positions)", None, least=4)
+    samples: int = option("how many documents to show", 3, least=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegenerateConfig(AnswerOptions):
+    """Write the data again with the target's own answers."""
+
+    out: str = option("a JSONL file; the same command on the same file resumes", metavar="FILE")
+    temperature: float = option("0 decodes greedily; above 0 samples", 0.0, least=0)
+    seed: int = option("decides the samples", 0, least=0)
+    server: str | None = option(
+        "an OpenAI-compatible server that runs the target; its key is read from OPENAI_API_KEY", None, metavar="URL"
+    )
+    server_model: str | None = option(
+        "the server's name for the target (default: its only model, or else --target)", None, metavar="NAME"
+    )
+    concurrency: int = option("requests to the server at a time", 32, least=1)
+    timeout: float = option("seconds that the server may take over one answer", 600.0, least=0.1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.server_model and not self.server:
+            raise InputError("--server-model names a model on a server. Give --server too, or leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(AnswerOptions):
     """Train a drafter, export it and measure its acceptance length."""
 
-    data: tuple[str, ...] = option("conversations: `messages` JSONL, plain or gzip", metavar="FILE")
     out: str = option("the run folder; the same command on the same folder resumes", metavar="DIR")
+    regenerate: bool = option("replace the data's answers with the target's own (missing ones always are)", False)
 
     steps: int | None = option("optimizer updates (default: as many as --epochs takes)", None, least=1)
     epochs: float | None = option("passes over the data, in place of --steps (default: 3)", None, least=0.001)
@@ -129,11 +200,11 @@ class TrainConfig(TargetOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(TargetOptions):
+class EvalConfig(PromptOptions):
     """Decode prompts with a drafter and without, and compare."""
 
     drafter: str = option("a drafter in the z-lab layout: a folder or a Hugging Face name", metavar="DIR")
-    prompts: str = option("JSONL with `prompt` or `messages` in each row, and optionally `source`", metavar="FILE")
+    prompts: str = option("prompts in any format that --data takes; a `source` column groups them", metavar="FILE")
     max_new_tokens: int = option("longest answer", 128, least=2)
     temperature: float = option("0 decodes greedily; above 0 samples", 0.0, least=0)
     seed: int = option("decides the samples", 0, least=0)

@@ -3,6 +3,7 @@
 import textwrap
 
 from draftline.evaluate import Evaluation
+from draftline.regenerate import Regeneration
 from draftline.train import TrainResult
 
 
@@ -29,3 +30,16 @@ def describe_evaluation(result: Evaluation) -> str:
             f"Same text as without the drafter: {same}",
         ]
     )
+
+
+def describe_regeneration(result: Regeneration) -> str:
+    lines = [f"Wrote {result.kept:,} of {result.records:,} records to {result.out}."]
+    if result.cut:
+        lines.append(f"{result.cut:,} end in an answer that was cut at the length limit (see --max-new-tokens).")
+    if result.without_token_ids:
+        lines.append(
+            f"{result.without_token_ids:,} have no token ids from the server, and will be tokenised from text."
+        )
+    for reason, count in result.dropped.items():
+        lines.append(f"Dropped {count:,}: {reason}. The first is {result.dropped_at[reason][0]}.")
+    return "\n".join(lines)
