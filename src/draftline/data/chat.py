@@ -18,7 +18,7 @@ from draftline.data.messages import Message
 from draftline.data.template import ANSWER, Habits, Template, learn_habits
 from draftline.errors import InputError
 
-_TAGGED = re.compile(r"\s*(?:<think>(.*?)(?:</think>|\Z)|((?:(?!<think>).)*?)\n</think>)(.*)", re.DOTALL)
+_TAGGED = re.compile(r"(?:\s*+<think>(.*?)(?:</think>|\Z)|((?:(?!<think>).)*?)\n</think>)(.*)", re.DOTALL)
 _CONTEXT = 16  # characters of the prompt that are tokenised with an answer
 _CHARACTERS_PER_TOKEN = 16  # a generous guess, which is checked
 

@@ -98,7 +98,7 @@ def recognise(value: Any, columns: Columns) -> tuple[Conversation | Document, st
     record = _as_record(value, columns)
     if any(record.get(key) for key in _MEDIA):
         raise Unusable(MEDIA)
-    chats = [key for key in _CHATS if record.get(key) and not isinstance(record[key], int | float)]
+    chats = [key for key in _CHATS if _is_list(record.get(key))]
     if chats and not columns.prompt:
         layout = _only(chats, "--prompt-column")
         messages = _read_chat(decoded(record[layout]), layout)
@@ -140,6 +140,11 @@ def _as_record(value: Any, columns: Columns) -> dict[str, Any]:
     return plain_keys(value)
 
 
+def _is_list(value: Any) -> bool:
+    """`turns` may be a count, and `conversation` a name."""
+    return value.lstrip().startswith("[") if isinstance(value, str) else isinstance(value, list)
+
+
 def _only(keys: list[str], flag: str) -> str:
     if len(keys) > 1:
         raise Unreadable(f"ambiguous columns: choose {' or '.join(f'`{key}`' for key in keys)} with {flag}")
@@ -157,7 +162,7 @@ def _read_chat(entries: Any, key: str) -> list[Message]:
 def _as_messages(value: Any) -> list[Message] | None:
     """A prompt or an answer may itself be messages."""
     if isinstance(value, str):
-        return read_messages(load_json(value)) if _ENCODED_MESSAGES.match(value) else None
+        return read_messages(decoded(value)) if _ENCODED_MESSAGES.match(value) else None
     entries = value if isinstance(value, list) else [value]
     if entries and isinstance(entries[0], dict) and plain_keys(entries[0]).keys() & {"role", "from"}:
         return read_messages(entries)

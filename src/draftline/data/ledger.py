@@ -57,7 +57,7 @@ class Ledger:
     def close(self) -> None:
         for file in self._by_file:
             self._judge(file)
-        if not self.kept and (not self.is_lenient or all(n.unreadable == n.records for n in self._by_file.values())):
+        if not self.kept and not self.is_lenient:
             raise self._refusal(f"No record in {', '.join(map(str, self.files[:3]))} can be used", None)
 
     def dropped_at(self) -> dict[str, list[str]]:
@@ -86,7 +86,7 @@ class Ledger:
     def _judge(self, file: int) -> None:
         count = self._by_file[file]
         bad = count.unreadable if self.is_lenient else count.bad
-        if bad > 1 and 2 * bad > count.records:
+        if (bad > 1 and 2 * bad > count.records) or count.unreadable == count.records:
             raise self._refusal(
                 f"{count.bad:,} of the {count.records:,} records read from {self.files[file]} cannot be used", file
             )

@@ -1,9 +1,11 @@
 """One message, in any of the spellings in use, to the one spelling that chat templates read."""
 
+import ast
 import functools
 import json
 import math
 import re
+from contextlib import suppress
 from typing import Any
 
 from draftline.data.faults import Unreadable, Unusable, load_json
@@ -49,7 +51,12 @@ def first_of(entry: dict[str, Any], *keys: str) -> Any:
 
 def decoded(value: Any) -> Any:
     """Tables, and many datasets, keep lists and objects as JSON in a string."""
-    return (load_json(value) if value.strip() else None) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    if value.startswith(("[{'", "{'")):  # pandas writes them in Python's notation
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = json.dumps(ast.literal_eval(value))
+    return load_json(value) if value.strip() else None
 
 
 def as_text(value: Any) -> str:

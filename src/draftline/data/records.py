@@ -104,7 +104,7 @@ def _text_records(path: Path, text: TextIO, head: str, columns: Columns) -> Iter
             yield from json_text.read_lines(_lines(path, text))
         else:
             yield from json_text.read_values(path, text, start)
-    elif (header := tables.find_header(head, columns, must_be_first=kind == ".txt")) is not None:
+    elif (header := tables.find_header(head, columns, is_text=kind == ".txt")) is not None:
         yield from tables.read_rows(path, _lines(path, text), header)
     elif kind in (".csv", ".tsv"):
         raise tables.no_header(path, head, columns)

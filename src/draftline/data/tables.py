@@ -24,18 +24,22 @@ class Header:
     is_spaced: bool  # a space follows each separator
 
 
-def find_header(head: str, columns: Columns, *, must_be_first: bool) -> Header | None:
-    """Of the first lines, the one with most known column names, one of which must hold the prompt."""
+def find_header(head: str, columns: Columns, *, is_text: bool) -> Header | None:
+    """Of the first lines, the one with most known column names, one of which must hold the prompt.
+
+    A text file is a table only if its first line leaves no doubt, for a prompt may begin "Human, ...".
+    """
     lines = head.split("\n", _LINES_SEARCHED)[:_LINES_SEARCHED]
     best, best_rank = None, (0, 0)
     for separator in _SEPARATORS:
         rows = [_names(line, separator) for line in lines]
-        for index, names in enumerate(rows[:1] if must_be_first else rows):
+        for index, names in enumerate(rows[:1] if is_text else rows):
             leading = [place for place, name in enumerate(names) if name in columns.leading()]
             # In a table without a header, a label such as "question" would come again further down.
-            recurs = any(row != names and row[at : at + 1] == [names[at]] for at in leading for row in rows[index:])
+            recurs = any(row != names and row[at : at + 1] == [names[at]] for at in leading for row in rows)
             rank = sum(name in columns.known() for name in names), len(names)
-            if leading and rank > best_rank and (rank[0] > 1 or not recurs):
+            is_doubtful = rank[0] == 1 and (recurs or (is_text and separator != "\t"))
+            if leading and rank > best_rank and not is_doubtful:
                 is_spaced = f"{separator} " in lines[index]
                 best = Header(index + 1, separator if len(names) > 1 else _NO_SEPARATOR, names, is_spaced)
                 best_rank = rank

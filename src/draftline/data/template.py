@@ -52,7 +52,7 @@ class Template:
             if self._tokenizer is not None:
                 return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
             assert self._backend is not None
-            return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+            return self._backend.encode(text, add_special_tokens=False).ids
         except (TypeError, UnicodeError) as error:
             raise Unusable("text is not valid Unicode") from error
 

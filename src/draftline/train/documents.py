@@ -1,7 +1,7 @@
 """From a run's `--data` to its store of documents, with the target's own answers where they are wanted."""
 
 import shutil
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 from draftline.config import AnswerOptions, RegenerateConfig, TrainConfig
@@ -34,18 +34,23 @@ def repeatable_data(config: TrainConfig) -> tuple[str, ...]:
 def gather_documents(config: TrainConfig, source: Source, max_length: int, folder: RunFolder) -> tuple[Path, str]:
     """The store, which is a folder in `folder.documents`, and a digest of its content. One process calls this."""
     files, chat = find_files(config.data), source.chat.with_options(config.template_variables())
+    given = None
     if not config.regenerate:
         columns, earlier = Columns(config.prompt_column, config.answer_column), set(folder.documents.glob("*"))
-        prepared = prepare(files, Tokeniser(chat, columns, max_length), folder.documents)
-        if not prepared.totals["unanswered"]:
-            prepared.log_counts(max_length)
-            return prepared.folder, prepared.digest
-        log.info(f"{prepared.totals['unanswered']:,} prompts have no answer, so the target's own are used.")
-        if prepared.folder not in earlier:
-            shutil.rmtree(prepared.folder)
+        given = prepare(files, Tokeniser(chat, columns, max_length), folder.documents)
+        if not given.totals["unanswered"]:
+            given.log_counts(max_length)
+            return given.folder, given.digest
+        log.info(
+            f"{given.totals['unanswered']:,} prompts have no answer, so the target's own are used. "
+            f"Columns: {'; '.join(given.layouts)}."
+        )
+        if given.folder not in earlier:
+            shutil.rmtree(given.folder)
     answers = _answers(config, source, files, max_length, folder)
     prepared = prepare([answers], Tokeniser(chat, Columns(), max_length), folder.documents)
-    prepared.log_counts(max_length)
+    # The first ledger has the lines of the user's own files.
+    replace(prepared, ledger=(given or prepared).ledger).log_counts(max_length)
     return prepared.folder, prepared.digest
 
 
@@ -63,7 +68,7 @@ def _answers(config: TrainConfig, source: Source, files: list[Path], max_length:
             f"Repeat it with --config {folder.config}, or start a new one with another --out."
         )
     result = task.write(unfinished(path))
-    for reason, count in result.dropped.items():
+    for reason, count in result.dropped.items() if config.regenerate else ():
         log.warning(f"Dropped {count:,} records: {reason}. The first is {result.dropped_at[reason][0]}.")
     if result.cut:
         log.info(f"{result.cut:,} of {result.kept:,} answers were cut at --max-new-tokens or --max-length.")
