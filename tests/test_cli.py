@@ -1,0 +1,42 @@
+import subprocess
+import sys
+
+import pytest
+
+from draftline.cli import COMMANDS, main, parse
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_imports_nothing_heavy(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", "draftline", command, "--help"]
+    done = subprocess.run(arguments, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"torch", "transformers", "numpy", "rich", "pyarrow", "datasets"}
+    assert f"usage: draftline {command}" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("inspect --target model", "needs --data"),
+        ("inspect --target model --data a.jsonl --promt-column q", "Did you mean --prompt-column?"),
+        ("inspect --target model --data missing.jsonl", "Cannot read missing.jsonl"),
+        ("regenerate --target model --data a.jsonl --out b.jsonl.gz", "End the name in .jsonl"),
+        ("train --target model --data . --out run", "Put --out somewhere else"),
+    ],
+)
+def test_bad_input_gets_one_message_and_writes_nothing(line, cause, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.jsonl").write_text('{"prompt": "Q"}\n')
+    assert main(line.split()) == 2
+    output, errors = capsys.readouterr()
+    assert (output, errors.count("\n")) == ("", 1)
+    assert cause in errors
+    assert [path.name for path in tmp_path.iterdir()] == ["a.jsonl"]
+
+
+def test_flags_override_the_config_file(tmp_path):
+    (tmp_path / "run.toml").write_text('target = "model"\ndata = ["a"]\nout = "run"\nepochs = 2\nprompt-column = "q"\n')
+    config, _ = parse(["train", "--config", str(tmp_path / "run.toml"), "--steps", "5", "--data", "b", "c"])
+    assert (config.steps, config.epochs, config.data, config.prompt_column) == (5, None, ("b", "c"), "q")

@@ -1,0 +1,50 @@
+import json
+import subprocess
+import sys
+
+from draftline.cli import main
+from tests import tiny
+
+RECORDS = [
+    {"prompt": "Q", "response": "A\x1b[2J"},
+    {"prompt": "Q"},
+    {"text": "?"},
+    {"prompt": "Q", "response": "B" * 50},
+]
+
+
+def arguments(target, tmp_path, records=RECORDS):
+    data = tiny.write_jsonl(tmp_path / "data.jsonl", records)
+    return ["inspect", "--target", target, "--data", data, "--max-length", "40"]
+
+
+def test_json_is_one_object_whose_counts_add_up_and_needs_neither_datasets_nor_pydantic(target, tmp_path):
+    code = "import sys; sys.modules.update(datasets=None, pydantic=None); from draftline.cli import main; exit(main())"
+    report = json.loads(subprocess.check_output([sys.executable, "-c", code, *arguments(target, tmp_path), "--json"]))
+    assert (report["records"], report["kept"], list(report["dropped"].values())) == (4, 3, [1])
+    assert (report["tokens"], report["supervised_tokens"], report["cut"], report["unanswered"]) == (88, 25, 1, 1)
+    assert (report["lengths"]["min"], report["lengths"]["max"], report["histogram"]) == (21, 40, [[32, 2], [64, 1]])
+    assert report["samples"][2][1] == {"text": "B" * 19, "supervised": True}
+
+
+def test_supervised_text_is_marked_and_escape_sequences_are_defused(target, tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    assert main(arguments(target, tmp_path)) == 0
+    plain = capsys.readouterr().out
+    assert "assistant\n[[A\\x1b[2J<|im_end|>]]" in plain
+    assert "data.jsonl line 3 (it has text)" in plain
+    assert "\x1b" not in plain
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    assert main(arguments(target, tmp_path)) == 0
+    assert "\x1b[32mA\\x1b[2J<|im_end|>\x1b[0m" in capsys.readouterr().out
+
+
+def test_data_that_does_not_suit_the_target_is_reported_and_unreadable_data_is_refused(target, tmp_path, capsys):
+    assert main(arguments(target, tmp_path, [{"prompt": "Q" * 99, "response": "A"}] * 3)) == 0
+    assert "3 no answer within --max-length 40" in capsys.readouterr().out
+    assert main([*arguments(target, tmp_path, [{"text": "?"}] * 3), "--json"]) == 2
+    output, errors = capsys.readouterr()
+    assert output == ""
+    assert "--prompt-column" in errors
