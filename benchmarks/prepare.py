@@ -10,6 +10,7 @@ import argparse
 import json
 import os
 import random
+import resource
 import sys
 import tempfile
 import time
@@ -35,25 +36,30 @@ def write_conversations(path: Path, count: int) -> None:
             file.write(json.dumps({"messages": messages}) + "\n")
 
 
-def measure(target: str, data: Path, cache: Path) -> tuple[dict, float, int]:
-    """The command's report, its seconds and its peak bytes."""
+def processor_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def measure(target: str, data: Path, cache: Path) -> tuple[dict, float, float, int]:
+    """The command's report, its seconds, the processor seconds of all its processes, and its peak bytes."""
     from huggingface_hub.constants import HF_HOME
 
     command = [sys.executable, "-m", "draftline", "inspect", "--target", target, "--data", str(data), "--json"]
     environment = {**os.environ, "XDG_CACHE_HOME": str(cache), "HF_HOME": HF_HOME}
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-        start, peak = time.perf_counter(), 0
+        start, used, peak = time.perf_counter(), processor_seconds(), 0
         process = psutil.Popen(command, env=environment, stdout=output, stderr=errors)
         while process.poll() is None:
             with suppress(psutil.Error):
                 peak = max(peak, sum(one.memory_info().rss for one in (process, *process.children(recursive=True))))
-            time.sleep(0.1)
+            time.sleep(0.25)
         seconds = time.perf_counter() - start
         output.seek(0)
         errors.seek(0)
         if process.returncode:
             raise SystemExit(errors.read().decode())
-        return json.load(output), seconds, peak
+        return json.load(output), seconds, processor_seconds() - used, peak
 
 
 def packing(target: str, data: str, token_budget: int, scratch: Path) -> float:
@@ -85,11 +91,11 @@ def main() -> None:
         for count in arguments.records:
             write_conversations(data, count)
             for run in ("first", "second"):
-                report, seconds, peak = measure(arguments.target, data, Path(folder, "cache"))
+                report, seconds, used, peak = measure(arguments.target, data, Path(folder, "cache"))
                 assert report["kept"] == count
                 print(
                     f"{count:>9,} records, {report['tokens']:>11,} tokens, {run:>6} run: "
-                    f"{seconds:6.1f} s, {peak / 2**30:.2f} GiB",
+                    f"{seconds:6.1f} s, {used:6.1f} processor s, {peak / 2**30:.2f} GiB",
                     flush=True,
                 )
         if arguments.packing:

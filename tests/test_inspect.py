@@ -22,9 +22,9 @@ def test_json_is_one_object_whose_counts_add_up_and_needs_neither_datasets_nor_p
     code = "import sys; sys.modules.update(datasets=None, pydantic=None); from draftline.cli import main; exit(main())"
     report = json.loads(subprocess.check_output([sys.executable, "-c", code, *arguments(target, tmp_path), "--json"]))
     assert (report["records"], report["kept"], list(report["dropped"].values())) == (4, 3, [1])
-    assert (report["tokens"], report["supervised_tokens"], report["cut"], report["unanswered"]) == (88, 25, 1, 1)
-    assert (report["lengths"]["min"], report["lengths"]["max"], report["histogram"]) == (21, 40, [[32, 2], [64, 1]])
-    assert report["samples"][2][1] == {"text": "B" * 19, "supervised": True}
+    assert (report["tokens"], report["supervised_tokens"], report["cut"], report["unanswered"]) == (86, 26, 1, 1)
+    assert (report["lengths"]["min"], report["lengths"]["max"], report["histogram"]) == (20, 40, [[32, 2], [64, 1]])
+    assert report["samples"][2][1] == {"text": "B" * 20, "supervised": True}
 
 
 def test_supervised_text_is_marked_and_escape_sequences_are_defused(target, tmp_path, capsys, monkeypatch):

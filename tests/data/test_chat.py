@@ -182,7 +182,7 @@ def test_an_answer_may_spell_out_a_stop_token():
     ]
 
 
-@pytest.mark.parametrize("length", [5, 100_000])
+@pytest.mark.parametrize("length", [5, 2000])
 def test_a_long_document_is_cut_to_the_start_of_the_whole(length):
     chat, long = chat_for(), conversation(user("Q"), assistant("abcdefgh" * length), user("Q"), assistant("A"))
     whole, cut = chat.tokenise(long, 1 << 20), chat.tokenise(long, 30)

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from draftline.data import store
-from draftline.data.layouts import Document
+from draftline.data.conversations import Document
 from draftline.data.plan import Plan, split
 
 BUDGET = 32

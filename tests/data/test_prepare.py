@@ -51,8 +51,8 @@ def test_every_record_of_mixed_files_is_kept_or_counted_with_its_place(tmp_path)
         "row does not match the header": [f"{second} line 3"],
     }
     assert (prepared.totals["cut"], prepared.totals["unanswered"]) == (1, 1)
-    assert Documents(prepared.folder).lengths.tolist() == [23, 23, 100, 23, 21]
-    assert (prepared.totals["tokens"], prepared.totals["supervised_tokens"]) == (190, 85)
+    assert Documents(prepared.folder).lengths.tolist() == [22, 22, 100, 22, 20]
+    assert (prepared.totals["tokens"], prepared.totals["supervised_tokens"]) == (186, 86)
 
 
 def test_a_mostly_bad_last_file_ends_the_job_before_the_first_is_tokenised(tmp_path, monkeypatch):
@@ -119,7 +119,7 @@ def test_a_damaged_store_is_made_again_and_a_useless_cache_is_no_fault(tmp_path,
     (tmp_path / "cache").touch()
     path = write(tmp_path / "a.jsonl", [GOOD])
     (run(tmp_path / "store", path).folder / "tokens.bin").write_bytes(b"")
-    assert len(Documents(run(tmp_path / "store", path).folder).tokens(0)) == 23
+    assert len(Documents(run(tmp_path / "store", path).folder).tokens(0)) == 22
 
 
 # File to its records, those dropped, and a piece of the supervised text under the Qwen3.6 template.

@@ -12,8 +12,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from draftline.data.conversations import Conversation, Document
 from draftline.data.faults import Unusable
-from draftline.data.layouts import Conversation, Document
 from draftline.data.messages import Message
 from draftline.data.template import ANSWER, Habits, Template, learn_habits
 from draftline.errors import InputError

@@ -37,8 +37,8 @@ def find_start(head: str) -> tuple[int, bool] | None:
         return start + 1, True
     if wrapper := _WRAPPER.match(head, start):
         return wrapper.end(), True
-    is_indented = first.strip() == "{" or (first.startswith("{") and re.match(r'[ \t]+["{]', rest) is not None)
-    return (start, False) if is_indented else None
+    goes_on = re.match(r'\s*"' if first.strip() == "{" else r'[ \t]+["{]', rest)
+    return (start, False) if first.startswith("{") and goes_on else None
 
 
 def read_lines(lines: Iterable[str | None]) -> Iterator[tuple[int, str | Unreadable]]:

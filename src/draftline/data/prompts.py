@@ -1,8 +1,9 @@
 """Read prompts to evaluate with: few, and every one of them usable."""
 
+from draftline.data.conversations import Conversation
 from draftline.data.faults import Unusable
 from draftline.data.inputs import find_files
-from draftline.data.layouts import Columns, Conversation, recognise
+from draftline.data.layouts import Columns, recognise
 from draftline.data.records import place, read_records
 from draftline.errors import InputError
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from draftline.data.layouts import Document
+from draftline.data.conversations import Document
 from draftline.files import check_version, write_json
 
 FORMAT_VERSION = 1

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from draftline.data import store
 from draftline.data.chat import Chat, Tokenised
+from draftline.data.conversations import Document
 from draftline.data.faults import Unusable
-from draftline.data.layouts import Columns, Document, recognise
+from draftline.data.layouts import Columns, recognise
 from draftline.data.records import Record
 
 

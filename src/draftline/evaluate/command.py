@@ -6,8 +6,8 @@ import torch
 
 from draftline.config import EvalConfig
 from draftline.data.chat import Chat
+from draftline.data.conversations import Conversation
 from draftline.data.faults import Unusable
-from draftline.data.layouts import Conversation
 from draftline.data.prompts import read_prompts
 from draftline.drafter import layout
 from draftline.errors import InputError

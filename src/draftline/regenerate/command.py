@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from draftline.config import RegenerateConfig
+from draftline.data.conversations import Conversation, Document
 from draftline.data.faults import Unusable
 from draftline.data.inputs import check_inputs, digest_files, find_files
-from draftline.data.layouts import Columns, Conversation, Document, recognise
+from draftline.data.layouts import Columns, recognise
 from draftline.data.ledger import Ledger, screen
 from draftline.data.records import read_records
 from draftline.errors import InputError, RunError

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 
 from draftline.data.chat import Chat
+from draftline.data.conversations import Conversation
 from draftline.data.faults import Unusable
-from draftline.data.layouts import Conversation
 from draftline.data.messages import Message, says_something
 
 
