@@ -28,7 +28,9 @@ def is_dataset(name: str) -> bool:
 
 def check_inputs(names: Sequence[str]) -> None:
     """Refuse what can be refused without the network."""
-    find_files([name for name in names if not is_dataset(name)])
+    for name in names:
+        if not is_dataset(name):
+            _list(Path(name).expanduser(), is_quiet=True)
 
 
 def find_files(names: Sequence[str]) -> list[Path]:
@@ -44,9 +46,9 @@ def digest_files(files: Sequence[Path]) -> list[str]:
     return digests
 
 
-def _list(path: Path) -> list[Path]:
+def _list(path: Path, *, is_quiet: bool = False) -> list[Path]:
     try:
-        files = _walk(path) if path.is_dir() else [path]
+        files = _walk(path, is_quiet) if path.is_dir() else [path]
         for file in files:
             if file.exists() and not file.is_file():
                 raise InputError(f"{file} is a pipe or a device, and data is read more than once. Save it to a file.")
@@ -59,7 +61,7 @@ def _list(path: Path) -> list[Path]:
     return files
 
 
-def _walk(folder: Path) -> list[Path]:
+def _walk(folder: Path, is_quiet: bool) -> list[Path]:
     files: list[Path] = []
     others: list[Path] = []
     for path in sorted(folder.rglob("*")):
@@ -68,7 +70,7 @@ def _walk(folder: Path) -> list[Path]:
             (files if suffix(path) in _SUFFIXES else others).append(path)
     if not files:
         raise InputError(f"The folder {folder} holds no data files. Their names must end in {', '.join(_SUFFIXES)}.")
-    if others:
+    if others and not is_quiet:
         log.warning(f"Passing over {len(others):,} file(s) of other kinds in {folder}, such as {others[0].name}.")
     return files
 
