@@ -31,7 +31,7 @@ def test_a_mistyped_path_is_not_taken_for_a_dataset(tmp_path, monkeypatch):
 
 
 def test_a_dataset_is_read_from_the_arrow_files_of_its_split(tmp_path, monkeypatch):
-    import datasets
+    datasets = pytest.importorskip("datasets")
 
     (tmp_path / "hub").mkdir()
     for split in ("train", "test"):
