@@ -155,7 +155,7 @@ class TrainConfig(AnswerOptions):
     steps: int | None = option("optimizer updates (default: as many as --epochs takes)", None, least=1)
     epochs: float | None = option("passes over the data, in place of --steps (default: 3)", None, least=0.001)
     seed: int = option("decides start values, batches and anchors", 0, least=0)
-    learning_rate: float | None = option("peak rate of AdamW (default: by the target's width)", None, least=0)
+    learning_rate: float | None = option("the peak rate (default: by the target's width)", None, least=0)
     token_budget: int | None = option("tokens in a batch (default: by target and device)", None, least=8)
     anchors: int | None = option("blocks trained in a batch (default: by the token budget)", None, least=1)
     batches_per_step: int | None = option("batches in one update (default: one for each drafter rank)", None, least=1)
@@ -167,6 +167,20 @@ class TrainConfig(AnswerOptions):
     window: int | None = option("how far back a layer sees; 0 is the whole document (default: 2048)", None, least=0)
     full_layers: int | None = option("how many of the last layers have no window (default: 0)", None, least=0)
     causal: bool | None = option("a slot sees only the earlier slots of its block (default: yes)", None)
+
+    architecture: Literal["dflash", "dflash2"] | None = option(
+        "dflash2 adds convolutions and a selector (default: dflash, or that of --init-from)", None
+    )
+    init_from: str | None = option("start from this drafter: a folder or a Hugging Face name", None, metavar="DRAFTER")
+
+    optimizer: Literal["muon", "adamw"] | None = option("for the matrices (default: muon)", None)
+    loss: Literal["ce", "kl", "lk"] | None = option(
+        "cross-entropy, or distillation from the target's own distribution (default: ce)", None
+    )
+    slot_weights: Literal["dpace", "decay"] | None = option("how much each slot counts (default: dpace)", None)
+    labels: Literal["recorded", "argmax"] | None = option(
+        "the data's tokens, or those that the target finds likeliest (default: recorded)", None
+    )
 
     precision: Literal["fp32", "bf16", "fp8"] | None = option(
         "the drafter's number format (default: bf16 on a GPU, fp32 on a CPU)", None

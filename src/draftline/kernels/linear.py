@@ -25,6 +25,8 @@ def product(left: Rows, right: Rows, dtype: torch.dtype, *, exact_sums: bool = F
 def _plain_product(left: Tensor, right: Tensor) -> Tensor:
     is_large = len(left) * right.numel() >= _LEAST_FOR_ONEDNN
     if _HAS_ONEDNN and left.is_cpu and left.dtype == torch.float32 and is_large:
+        if not right.T.is_contiguous():  # with gaps between its rows, it would get a kernel hundreds of times slower
+            right = right.contiguous()
         return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
     return left @ right.T
 

@@ -90,7 +90,7 @@ def settle(config: TrainConfig, source: Source, layout: Layout, on_gpu: bool) ->
 
     config = replace(
         config,
-        **{name: value for name, value in asdict(recipe).items() if hasattr(config, name)},
+        **asdict(recipe),
         epochs=None,
         out=str(folder.path),
         target=repeatable_name(config.target),

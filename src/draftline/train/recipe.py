@@ -63,7 +63,7 @@ class Recipe:
 
 
 def given_options(config: TrainConfig) -> dict[str, Any]:
-    values = {declared.name: getattr(config, declared.name, None) for declared in fields(Recipe)}
+    values = {declared.name: getattr(config, declared.name) for declared in fields(Recipe)}
     if values["init_from"]:
         values["init_from"] = repeatable_name(values["init_from"])
     return {name: value for name, value in values.items() if value is not None}
