@@ -74,10 +74,10 @@ class Ours:
         figures["tflops"] = workload.tflop() / figures["forward_backward_ms"] * 1000
         figures["profile_ms"] = profile(self.forward_backward)
         self.step.graphs = {}
-        figures["without_graph_ms"] = self.time(5, 2)["forward_backward_ms"]
+        figures["without_graph_ms"] = self.time(4, 1)["forward_backward_ms"]
         if not self.fp8:
             self.build(workload, eager=True)
-            figures["eager_ms"] = self.time(5, 2)["forward_backward_ms"]
+            figures["eager_ms"] = self.time(4, 1)["forward_backward_ms"]
         return figures
 
 
@@ -93,11 +93,11 @@ def measure_side(side: str, began: float) -> dict[str, Any]:
     if os.environ.get("FIRST_STEP_ONLY"):
         return figures
     figures["D"] = ours.study(_MAIN)
-    larger = {f"{n} documents": replace(_MAIN, num_documents=n) for n in (4, 12)}
+    larger = {"12 documents": replace(_MAIN, num_documents=12)}
     larger["one document 8 times as long"] = replace(_MAIN, length=8 * _MAIN.length, anchors=8 * _MAIN.anchors)
     for name, workload in larger.items():
         ours.build(workload)
-        figures[name] = ours.time(repeats=1, warm_up=1)
+        figures[name] = ours.time(repeats=1, warm_up=0)  # the capture has warmed it up
     del ours
     if side == "bf16":
         start_afresh()

@@ -5,14 +5,20 @@ pip install --no-deps specforge==0.2.0 liger-kernel speculators==0.9.0
 
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 from unittest.mock import MagicMock
 
 import torch
 from transformers import Qwen3Config
 
-from benchmarks.measuring import DEVICE
-from benchmarks.workloads import Workload
+from benchmarks.measuring import DEVICE, now
+from benchmarks.workloads import WORKLOADS, Workload
+from draftline.drafter.spec import DrafterSpec
+from draftline.target.model import load_model
+from draftline.target.source import Source
 
 Halves = tuple[Callable[[], object], Callable[[], object]]  # forward with backward, and the update
 _ON_GPU = DEVICE.type == "cuda"
@@ -40,7 +46,7 @@ def _prepare(workload: Workload, attention: str) -> tuple[Qwen3Config, torch.Ten
         num_attention_heads=spec.num_heads,
         num_key_value_heads=spec.num_key_heads,
         head_dim=spec.head_dim,
-        use_sliding_window=True,
+        use_sliding_window=spec.sights[0].window is not None,
         sliding_window=spec.sights[0].window,
         layer_types=["sliding_attention" if sight.window else "full_attention" for sight in spec.sights],
     )
@@ -49,9 +55,8 @@ def _prepare(workload: Workload, attention: str) -> tuple[Qwen3Config, torch.Ten
     return config, tokens, torch.randn(*shape, spec.feature_size, device=DEVICE, dtype=torch.bfloat16)
 
 
-def specforge(workload: Workload) -> Halves:
-    """With Liger's kernels, on a GPU."""
-    spec, (config, tokens, features) = workload.spec, _prepare(workload, "flex_attention")
+def _specforge(config: Qwen3Config, spec: DrafterSpec, head: Any, embedding: Any, anchors: int) -> tuple[Any, Any, Any]:
+    """Its drafter, with Liger's kernels on a GPU; the module that computes its loss; and its optimizer's class."""
     from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel
     from specforge.modeling.draft.dflash import DFlashDraftModel
     from specforge.modeling.draft.dflash_kernels import load_liger_dflash_kernels
@@ -59,15 +64,22 @@ def specforge(workload: Workload) -> Halves:
 
     config.block_size, config.num_target_layers = spec.block_size, spec.num_target_layers
     config.dflash_config = {"mask_token_id": spec.mask_token, "target_layer_ids": list(spec.taps)}
-    frozen = {"device": DEVICE, "dtype": torch.bfloat16}
     with DEVICE:
-        drafter = DFlashDraftModel(config, load_liger_dflash_kernels() if _ON_GPU else None).bfloat16()
+        drafter = DFlashDraftModel(config, load_liger_dflash_kernels() if _ON_GPU else None)
+    frequencies = drafter.rotary_emb.inv_freq
+    drafter.bfloat16().rotary_emb.inv_freq = frequencies  # rounded to bf16, they would not be those that are served
+    settings = spec.mask_token, spec.block_size, config._attn_implementation, anchors, 7.0
+    return drafter, OnlineDFlashModel(drafter, head, embedding, *settings), BF16Optimizer
+
+
+def specforge(workload: Workload) -> Halves:
+    spec, (config, tokens, features) = workload.spec, _prepare(workload, "flex_attention")
+    frozen = {"device": DEVICE, "dtype": torch.bfloat16}
     head = torch.nn.Linear(spec.hidden_size, spec.vocab_size, bias=False, **frozen).requires_grad_(False)
     embedding = torch.nn.Embedding(spec.vocab_size, spec.hidden_size, **frozen).requires_grad_(False)
-    settings = spec.mask_token, spec.block_size, config._attn_implementation, workload.anchors, 7.0
-    model, supervised = OnlineDFlashModel(drafter, head, embedding, *settings), torch.ones(tokens.shape, device=DEVICE)
-    optimizer = BF16Optimizer(drafter, 1e-5, max_grad_norm=1.0)
-    return lambda: model(tokens, features, supervised)[0].backward(), optimizer.step
+    drafter, model, optimizer = _specforge(config, spec, head, embedding, workload.anchors)
+    supervised = torch.ones(tokens.shape, device=DEVICE)
+    return lambda: model(tokens, features, supervised)[0].backward(), optimizer(drafter, 1e-5, max_grad_norm=1.0).step
 
 
 def speculators(workload: Workload) -> Halves:
@@ -111,3 +123,40 @@ def speculators(workload: Workload) -> Halves:
 
 
 PEERS = {"specforge": specforge, "speculators": speculators}
+
+
+def train_specforge(source: Source, rows: list[Any], steps: int, out: Path) -> Iterator[tuple[Path, dict[str, float]]]:
+    """Workload Q with the DFlash paper's settings, fed by transformers. Yields five snapshots, with the clock stopped.
+
+    Documents are padded to 384 tokens, 16 to a step, and already on the device.
+    """
+    workload, tokenizer, began = WORKLOADS["Q"], source.tokenizer, now()
+    spec = replace(workload.spec, taps=(1, 8, 14, 20, 27), num_target_layers=30, mask_token=16)
+    config = _prepare(replace(workload, spec=spec), "flex_attention")[0]
+    config.rope_parameters, config.rms_norm_eps = {"rope_type": "default", "rope_theta": 1e5}, 1e-5
+    target = load_model(source, DEVICE, torch.bfloat16)
+    drafter, model, optimizer = _specforge(config, spec, target.lm_head, target.model.embed_tokens, workload.anchors)
+    optimizer = optimizer(drafter, 6e-4, max_grad_norm=1.0, total_steps=steps, warmup_ratio=0.04)
+    tokens, supervised = torch.zeros(2, len(rows), 384, dtype=torch.int64)
+    openings = tokenizer.apply_chat_template([row["messages"][:1] for row in rows], add_generation_prompt=True)[
+        "input_ids"
+    ]
+    answers = tokenizer([row["messages"][1]["content"] for row in rows], add_special_tokens=False)["input_ids"]
+    for number, (row, prompt, answer) in enumerate(zip(rows, openings, answers, strict=True)):
+        document = (prompt + answer + [tokenizer.eos_token_id] * (row["finish_reason"] == "stop"))[:384]
+        tokens[number, : len(document)], supervised[number, len(prompt) : len(document)] = torch.tensor(document), 1
+    tokens, supervised, size = tokens.to(DEVICE), supervised.to(DEVICE).float(), 16 if _ON_GPU else 1
+    order = torch.cat([torch.randperm(len(rows), device=DEVICE) for _ in range(steps * size // len(rows) + 1)])
+    training = warm_up = 0.0
+    for step, chosen in enumerate(order.split(size)[:steps], 1):
+        with torch.no_grad():
+            states = target.model(tokens[chosen], use_cache=False, output_hidden_states=True).hidden_states
+        model(tokens[chosen], torch.cat([states[tap + 1] for tap in spec.taps], 2), supervised[chosen])[0].backward()
+        optimizer.step()
+        if step == min(5, steps - 1):
+            warm_up, began = now() - began, now()
+        if step % -(-steps // 5) == 0 or step == steps:
+            training += now() - began
+            drafter.save_pretrained(out / str(step))
+            yield out / str(step), {"steps": step, "training_s": round(training, 1), "warm_up_s": round(warm_up, 1)}
+            began = now()

@@ -159,8 +159,10 @@ class TrainConfig(AnswerOptions):
     token_budget: int | None = option("tokens in a batch (default: by target and device)", None, least=8)
     anchors: int | None = option("blocks trained in a batch (default: by the token budget)", None, least=1)
     batches_per_step: int | None = option("batches in one update (default: one for each drafter rank)", None, least=1)
-    max_length: int | None = option("longer documents are cut (default: the token budget)", None, least=4)
-    validate_every: int = option("steps between validations", 100, least=1)
+    max_length: int | None = option(
+        "longer documents are cut (default: the token budget, or 2048 on a CPU)", None, least=4
+    )
+    validate_every: int | None = option("steps between validations (default: 100, or 5% of a long run)", None, least=1)
 
     layers: int | None = option("the drafter's layers (default: 5 on a GPU, 2 on a CPU)", None, least=1)
     block_size: int | None = option("anchor plus drafted tokens (default: 16 on a GPU, 8 on a CPU)", None, least=2)
@@ -206,11 +208,6 @@ class TrainConfig(AnswerOptions):
         super().__post_init__()
         if self.steps is not None and self.epochs is not None:
             raise InputError("--steps and --epochs both set the length of the run. Give one of them.")
-        if self.max_length and self.token_budget and self.max_length > self.token_budget:
-            raise InputError(
-                f"A document of --max-length {self.max_length} does not fit a batch of --token-budget "
-                f"{self.token_budget}. Lower the first or raise the second."
-            )
 
 
 @dataclass(frozen=True, kw_only=True)

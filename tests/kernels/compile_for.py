@@ -10,7 +10,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from draftline.kernels import adamw, backend, delta, gates, norm, rope, rows, softmax, span_attention, swiglu
+from draftline.kernels import adamw, backend, delta, gates, linear, norm, rope, rows, softmax, span_attention, swiglu
 from draftline.kernels.block_attention import Spans
 
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # KiB that one program may have
@@ -25,6 +25,7 @@ def call_all(fp8):
     rotation, flat = rope.Rotation(*zeros(2, 16, 64).float()), zeros(4096).float()
     if fp8:
         rows.transpose(*rows.quantise(hidden))
+    linear.accumulate(flat, weight[:4096])
     norm.add_norm(hidden, hidden, weight, 1e-6, fp8)
     norm.norm_backward(hidden, hidden, weight, 1e-6, weight.float(), hidden, fp8)
     swiglu.swiglu(zeros(16, 34816), fp8)

@@ -8,6 +8,7 @@ from draftline.kernels.adamw import Update, adamw, sum_squares
 from draftline.kernels.block_attention import DenseAttention, Spans
 from draftline.kernels.delta import convolve
 from draftline.kernels.gates import gated
+from draftline.kernels.linear import accumulate
 from draftline.kernels.norm import add_norm, norm_backward
 from draftline.kernels.rope import Rotation, norm_rope, norm_rope_backward
 from draftline.kernels.rows import quantise, transpose
@@ -46,6 +47,7 @@ def tail(rows):
 OPERATIONS = {
     "quantise": (5120, lambda x: tail(quantise(x))),
     "transpose": (5120, lambda x: transpose(*quantise(x)).values[:, -32:].T.float().sign()),
+    "accumulate": (5120, lambda x: (total := x.float(), accumulate(total, x))[0]),
     "norm": (5120, lambda x: tail(add_norm(x, x, ones(5120), 1e-6, True)[1])),
     "norm backward": (5120, lambda x: tail(norm_backward(x.abs(), x, ones(5120), 1e-6, ones(5120), x, True)[1])),
     "swiglu": (34816, lambda x: tail(swiglu(x, True))),

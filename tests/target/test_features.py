@@ -64,7 +64,7 @@ def test_low_precision(targets, kind, family, precision, least, most):
 
 
 def test_long_batches_go_through_in_pieces(targets, monkeypatch):
-    monkeypatch.setattr(tuned, "_TOKENS_AT_A_TIME", 60)
+    monkeypatch.setattr(tuned, "TOKENS_AT_A_TIME", 60)
     assert error(packed(load(targets("qwen3_5"))), alone(targets("qwen3_5"))) < 1e-5
 
 

@@ -52,12 +52,13 @@ class Head:
             # A softmax does not change when every word's row moves by the same vector. With the mean taken out, FP8's
             # few bits go to what tells words apart, and probabilities that underflow leave no bias.
             weight = F.pad(weight if squash else weight - weight.mean(0), (0, 0, 0, -len(weight) % FP8_ALIGNMENT))
-        self.weight = quantise(weight, fp8)
+        self.weight = quantise(weight, fp8).with_one_scale()
         self._flipped = flip(self.weight)
 
     @torch.no_grad()
     def __call__(self, hidden: Rows, labels: Tensor, teacher: Rows | None, with_gradient: bool = True) -> HeadResult:
         """`hidden` and the target's own `teacher` are [rows, hidden], in FP8 if the head is."""
+        hidden, teacher = hidden.with_one_scale(), teacher and teacher.with_one_scale()
         num_chunks = -(-len(labels) // self.rows_per_chunk)
         size = -(-len(labels) // (num_chunks * FP8_ALIGNMENT)) * FP8_ALIGNMENT
         chunks = [
@@ -79,9 +80,9 @@ class Head:
             rows = distil(logits, taught, labels, self.num_words, self.fp8, lk=self.loss == "lk")
         gradient = rows.loss.new_empty(len(labels), 0)
         if with_gradient:
-            values = Rows(rows.values, torch.ones_like(rows.loss) if self.fp8 else None)
+            values = Rows(rows.values, rows.loss.new_ones(()) if self.fp8 else None)
             gradient = product(values, self._flipped, self.dtype, exact_sums=True) * rows.factor[:, None]
             if self.loss == "ce":
-                own = rows.own if self.weight.scales is None else rows.own * self.weight.scales[labels]
+                own = rows.own if self.weight.scales is None else rows.own * self.weight.scales
                 gradient.addcmul_(self.weight.values.index_select(0, labels).to(self.dtype), own[:, None])
         return HeadResult(labels, rows.loss, rows.chance, rows.correct, gradient, best[0], best[1])

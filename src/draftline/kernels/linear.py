@@ -1,10 +1,13 @@
 """The three matrix products of a linear layer, y = x Wᵀ, dx = dy W and dW += dyᵀ x, plain or in FP8."""
 
+from __future__ import annotations
+
 import platform
 
 import torch
 from torch import Tensor
 
+from draftline.kernels.backend import jit, runs_triton, tl
 from draftline.kernels.rows import Rows, transpose
 
 # PyTorch's usual fp32 product on x86 is MKL's, which runs at a third of oneDNN's speed on AMD processors.
@@ -18,7 +21,12 @@ def product(left: Rows, right: Rows, dtype: torch.dtype, *, exact_sums: bool = F
         return _plain_product(left.values, right.values)
     if not left.values.is_cuda:
         return _plain_product(left.widen(), right.widen()).to(dtype)
-    scales = left.scales[:, None], right.scales[None]
+    scales = left.scales, right.scales
+    if left.scales.ndim or right.scales.ndim:
+        scales = (
+            left.scales.expand(len(left.values)).contiguous()[:, None],
+            right.scales.expand(len(right.values)).contiguous()[None],
+        )
     return torch._scaled_mm(left.values, right.values.T, *scales, out_dtype=dtype, use_fast_accum=not exact_sums)
 
 
@@ -46,12 +54,26 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
 
 
+@jit
+def _accumulate(total: tl.tensor, addend: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(total + at, tl.load(total + at, mask=at < size) + tl.load(addend + at, mask=at < size), mask=at < size)
+
+
+def accumulate(total: Tensor, addend: Tensor) -> None:
+    """total += addend, both contiguous. PyTorch's FP8 product cannot add, and its sum of unlike types is slow."""
+    if runs_triton(total):
+        _accumulate[(-(-total.numel() // 2048),)](total, addend, total.numel(), 2048)
+    else:
+        total += addend
+
+
 def linear_backward(gradient: Rows, inputs: Rows, weight: Rows, weight_gradient: Tensor, dtype: torch.dtype) -> Tensor:
     """Add to `weight_gradient`, and return the gradient of `inputs`."""
     if gradient.scales is None or inputs.scales is None:
         add_product(weight_gradient, gradient.values.T, inputs.values)
     else:
         left, right = transpose(gradient.values, None), transpose(inputs.values, gradient.scales * inputs.scales)
-        weight_gradient += product(left, right, dtype, exact_sums=True)
+        accumulate(weight_gradient, product(left, right, dtype, exact_sums=True))
         del left, right
     return product(gradient, flip(weight), dtype)

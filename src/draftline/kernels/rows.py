@@ -20,13 +20,22 @@ FP8_ALIGNMENT = 16  # of every dimension that a product sums over, and of its wi
 
 class Rows(NamedTuple):
     values: Tensor  # [rows, width]
-    scales: Tensor | None = None  # [rows] fp32, with FP8 values
+    scales: Tensor | None = None  # with FP8 values: [rows] fp32, or [] for one scale
 
     def part(self, rows: slice) -> Rows:
-        return Rows(self.values[rows], None if self.scales is None else self.scales[rows])
+        return Rows(
+            self.values[rows], self.scales[rows] if self.scales is not None and self.scales.ndim else self.scales
+        )
 
     def widen(self) -> Tensor:
-        return self.values.float() if self.scales is None else self.values.float() * self.scales[:, None]
+        return self.values.float() if self.scales is None else self.values.float() * self.scales[..., None]
+
+    def with_one_scale(self) -> Rows:
+        """Exact for rows of similar size. A product of two such operands has faster kernels."""
+        if self.scales is None:
+            return self
+        largest = self.scales.amax()
+        return Rows(self.values.bfloat16().mul_((self.scales / largest).bfloat16()[:, None]).to(FP8), largest)
 
 
 def empty_rows(like: Tensor, width: int, fp8: bool) -> Rows:
@@ -91,37 +100,34 @@ def quantise(matrix: Tensor, fp8: bool = True, out: Rows | None = None) -> Rows:
 
 @jit
 def _transpose(
-    source: tl.tensor, factors: tl.tensor, largest: tl.tensor, values: tl.tensor, scales: tl.tensor, height: tl.tensor,
-    width: tl.tensor, TILE: tl.constexpr,
+    source: tl.tensor, factors: tl.tensor, largest: tl.tensor, out: tl.tensor, height: tl.tensor, width: tl.tensor,
+    TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     across = tl.cdiv(width, TILE)
     down = (tl.program_id(0) // across) * TILE + tl.arange(0, TILE)
     right = (tl.program_id(0) % across) * TILE + tl.arange(0, TILE)
     inside = (down < height)[:, None] & (right < width)[None, :]
     tile = tl.load(source + down.to(tl.int64)[:, None] * width + right[None, :], mask=inside)
-    scale = 1.0
     if factors is not None:
-        scale = tl.load(largest)
-        shares = tl.load(factors + down, mask=down < height, other=0.0) / scale
-        tile = (tile.to(tl.float32) * shares[:, None]).to(values.dtype.element_ty)
-    tl.store(values + right.to(tl.int64)[None, :] * height + down[:, None], tile, mask=inside)
-    if tl.program_id(0) < across:
-        tl.store(scales + right, tl.zeros([TILE], tl.float32) + scale, mask=right < width)
+        shares = tl.load(factors + down, mask=down < height, other=0.0) / tl.load(largest)
+        tile = (tile.to(tl.float32) * shares[:, None]).to(out.dtype.element_ty)
+    tl.store(out + right.to(tl.int64)[None, :] * height + down[:, None], tile, mask=inside)
 
 
 def transpose(values: Tensor, factors: Tensor | None) -> Rows:
-    """(factors[:, None] · values)ᵀ for contiguous FP8 values, and factors that are powers of two.
+    """(factors[:, None] · values)ᵀ with one scale, for contiguous FP8 values and factors that are powers of two.
 
     Exact, except for elements some 2^14 times smaller than the largest, which lose bits.
     """
-    height, width = values.shape
-    largest = None if factors is None else factors.amax()
+    (height, width), tile = values.shape, 128
+    largest = values.new_ones((), dtype=torch.float32) if factors is None else factors.amax()
+    factors = factors if factors is not None and factors.ndim else None
     if not runs_triton(values):
-        if factors is None or largest is None:
-            return Rows(values.T.contiguous(), values.new_ones(width, dtype=torch.float32))
-        return Rows((values.float() * (factors / largest)[:, None]).T.contiguous().to(FP8), largest.repeat(width))
-    out, tile = empty_rows(values.T, height, fp8=True), 128
+        return Rows(
+            Rows(values, None if factors is None else factors / largest).widen().T.contiguous().to(FP8), largest
+        )
+    out = values.new_empty(width, height)
     _transpose[(-(-height // tile) * -(-width // tile),)](
-        values, factors, largest, *out, height, width, tile, num_warps=8
+        values, factors, largest, out, height, width, tile, num_warps=8
     )
-    return out
+    return Rows(out, largest)

@@ -38,8 +38,10 @@ def _tilings(device: torch.device, dtype: torch.dtype, dim: int) -> tuple[Tiling
     if dim > 128:
         return Tiling(128, 64, 8, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 8, 2)
     if dim == 128 and has_room:
-        return Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 3), Tiling(64, 128, 8, 3)
-    return Tiling(64, 64, 4, 2), Tiling(64, 64, 4, 2), Tiling(32, 64, 4, 2)
+        return Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(64, 128, 8, 3)
+    if dim == 128:
+        return Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 3), Tiling(32, 64, 4, 3)
+    return Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 3), Tiling(64, 64, 4, 3)
 
 
 @jit

@@ -13,7 +13,7 @@ from draftline.kernels.delta import Bounds
 from draftline.kernels.rope import Rotation
 from draftline.target.fused_layers import FusedLayer, Packing, causal_attention
 
-_TOKENS_AT_A_TIME = 16384  # products are at full speed by then, and a longer batch would only take memory
+TOKENS_AT_A_TIME = 16384  # products are at full speed by then, and a longer batch would only take memory
 _LAUNCH_BOUND = 4e10  # an MLP's weights times the tokens, below which Python takes longer than the GPU
 
 
@@ -84,7 +84,7 @@ class TunedTarget:
 
 def _pieces(bounds: Sequence[int]) -> Iterator[Tensor]:
     """The bounds of runs of whole documents, the runs about equally long."""
-    size = bounds[-1] / max(1, -(-bounds[-1] // _TOKENS_AT_A_TIME))
+    size = bounds[-1] / max(1, -(-bounds[-1] // TOKENS_AT_A_TIME))
     first = 0
     for last in range(1, len(bounds)):
         if bounds[last] - bounds[first] >= size or last == len(bounds) - 1:

@@ -19,7 +19,7 @@ from draftline.target.weights import Weights
 from draftline.train.documents import gather_documents, repeatable_data
 from draftline.train.folder import RunFolder
 from draftline.train.placement import Layout
-from draftline.train.recipe import DEFAULT_EPOCHS, Recipe, choose_recipe, given_options
+from draftline.train.recipe import DEFAULT_EPOCHS, Recipe, choose_recipe, fit_cpu_budget, given_options
 
 FORMAT_VERSION = 1
 
@@ -76,6 +76,13 @@ def settle(config: TrainConfig, source: Source, layout: Layout, on_gpu: bool) ->
     if earlier and data != earlier["data"]:
         shutil.rmtree(store)
         raise _refusal(folder, f"--data gives other documents than {', '.join(earlier['data_names'])} gave")
+    if (longest := int(Documents(store).lengths.max())) > recipe.token_budget:
+        raise InputError(
+            f"A document of {longest:,} tokens does not fit a batch of --token-budget {recipe.token_budget}. "
+            "Raise that, or lower --max-length."
+        )
+    if not (earlier or on_gpu or config.token_budget):
+        recipe = fit_cpu_budget(recipe, Documents(store))
     if config.epochs or not recipe.steps:
         batches = recipe.plans(Documents(store))[0].count_batches(config.epochs or DEFAULT_EPOCHS)
         steps = max(1, math.ceil(batches / recipe.batches_per_step))
@@ -91,6 +98,7 @@ def settle(config: TrainConfig, source: Source, layout: Layout, on_gpu: bool) ->
     config = replace(
         config,
         **asdict(recipe),
+        validate_every=config.validate_every or max(100, recipe.steps // 20),
         epochs=None,
         out=str(folder.path),
         target=repeatable_name(config.target),

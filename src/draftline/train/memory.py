@@ -32,6 +32,11 @@ def activation_bytes(spec: DrafterSpec, token_budget: int, economy: Economy, ele
     return element_size * (economy.slots_per_pass * per_slot + passing + token_budget * per_token)
 
 
+def target_activation_bytes(spec: DrafterSpec, num_tokens: int, element_size: int) -> int:
+    """For one of the target's layers, whose widths the drafter has copied."""
+    return num_tokens * element_size * (4 * spec.intermediate_size + 10 * spec.hidden_size)
+
+
 def choose_economy(
     spec: DrafterSpec, token_budget: int, num_slots: int, element_size: int, free: int | None, recompute: bool | None
 ) -> Economy:

@@ -6,7 +6,7 @@ vectors, its matrices, then Muon's matrices by shape, so that equal shapes are o
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import groupby, pairwise
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 
 from draftline.drafter.model import Drafter
 from draftline.kernels.adamw import Update, adamw, sum_squares
+from draftline.kernels.compiling import capture, upload
 from draftline.kernels.muon import orthogonalise
 from draftline.train.team import Team
 
@@ -80,6 +81,10 @@ class Optimizer:
             }
             for name in own
         }
+        # Muon is a hundred small launches, which for a small drafter take longer than the work. All is zero so far.
+        self._muon_factors, self._run_muon = master.new_zeros(3), self._muon
+        if master.is_cuda and any(treatments[name] == "muon" for name in own):
+            self._run_muon = capture([self._muon], master.device)[0].replay
 
     def _view(self, flat: Tensor, name: str, start: int) -> Tensor:
         like = self._parameters[name]
@@ -111,35 +116,46 @@ class Optimizer:
     def update(self, rate: float, weight: float, norm: float) -> None:
         """After `reduce`; also clears the gradients. `weight` is the step's total, and `norm` the mean gradient's."""
         self.num_updates += 1
-        scale, start = 1 / (weight * max(1.0, norm / _CLIP_NORM)), 0
-        flats = *self._flats.values(), self._gradients[self._own], self._weights[self._own]
-        for treatment, names in self._groups:
-            end = start + sum(self._sizes[name] for name in names)
-            master, mean, square, gradient, weights = (flat[start:end] for flat in flats)
-            if treatment == "muon":
-                self._muon(names[0], master, mean, gradient, rate, scale)
-                weights.copy_(master)
-                gradient.zero_()
-            else:
+        scale = 1 / (weight * max(1.0, norm / _CLIP_NORM))
+        for treatment, _, (master, mean, square, gradient, weights) in self._stretches():
+            if treatment != "muon":
                 update = Update(rate, _WEIGHT_DECAY[treatment], *_BETAS, self.num_updates, scale)
                 adamw(master, mean, square, gradient, weights, update)
-            start = end
+        upload(self._muon_factors, torch.tensor([scale, 1 - rate * _WEIGHT_DECAY["muon"], -rate * _MUON_RMS]))
+        self._run_muon()
         for shard in self._shards:
             if shard != self._own:
                 self._gradients[shard].zero_()
         self._publish()
 
-    def _muon(self, name: str, master: Tensor, mean: Tensor, gradient: Tensor, rate: float, scale: float) -> None:
-        """For the flat stretch of all matrices like `name`. A gate and its up projection count as two."""
-        like, size = self._parameters[name], self._sizes[name]
-        shape = (2, len(like) // 2, like.shape[1]) if "gate_up" in name else (1, *like.shape)
-        mean.mul_(_MOMENTUM).add_(gradient, alpha=scale)
-        gradient.mul_(scale).add_(mean, alpha=_MOMENTUM)  # Nesterov's look ahead
-        master.mul_(1 - rate * _WEIGHT_DECAY["muon"])
-        stacks = (flat.view(-1, size)[:, : like.numel()].unflatten(1, shape) for flat in (master, gradient))
-        for masters, ahead in zip(*(stack.split(max(1, _ELEMENTS_PER_STACK // size)) for stack in stacks), strict=True):
-            direction = orthogonalise(ahead.flatten(0, 1), self._weights.dtype).unflatten(0, ahead.shape[:2])
-            masters.add_(direction, alpha=-rate * _MUON_RMS * max(shape[1:]) ** 0.5)
+    def _stretches(self) -> Iterator[tuple[str, str, list[Tensor]]]:
+        """For each group: its treatment, one of its names, and its part of the state, the gradients and the weights."""
+        flats, start = (*self._flats.values(), self._gradients[self._own], self._weights[self._own]), 0
+        for treatment, names in self._groups:
+            end = start + sum(self._sizes[name] for name in names)
+            yield treatment, names[0], [flat[start:end] for flat in flats]
+            start = end
+
+    def _muon(self) -> None:
+        """A gate and its up projection count as two matrices."""
+        scale, kept, step = self._muon_factors
+        for treatment, name, (master, mean, _, gradient, weights) in self._stretches():
+            if treatment != "muon":
+                continue
+            like, size = self._parameters[name], self._sizes[name]
+            shape = (2, len(like) // 2, like.shape[1]) if "gate_up" in name else (1, *like.shape)
+            torch.add(gradient.mul_(scale), mean, alpha=_MOMENTUM, out=mean)
+            gradient.add_(mean, alpha=_MOMENTUM)  # Nesterov's look ahead
+            stacks = [
+                flat.view(-1, size)[:, : like.numel()].unflatten(1, shape) for flat in (master.mul_(kept), gradient)
+            ]
+            for masters, ahead in zip(
+                *(stack.split(max(1, _ELEMENTS_PER_STACK // size)) for stack in stacks), strict=True
+            ):
+                direction = orthogonalise(ahead.flatten(0, 1), weights.dtype).unflatten(0, ahead.shape[:2])
+                masters.addcmul_(direction, step, value=max(shape[1:]) ** 0.5)
+            weights.copy_(master)
+            gradient.zero_()
 
     def clear_gradients(self) -> None:
         self._gradients.zero_()

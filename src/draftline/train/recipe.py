@@ -16,6 +16,7 @@ from draftline.target.source import Source
 
 DEFAULT_EPOCHS = 3
 _WINDOW = 2048
+_CPU_BUDGETS = (512, 2048)  # as small as the longest document allows
 _WARM_UP_SHARE = 0.04
 _FINAL_RATE_SHARE = 0.02
 
@@ -72,16 +73,14 @@ def given_options(config: TrainConfig) -> dict[str, Any]:
 def choose_recipe(config: TrainConfig, source: Source, on_gpu: bool, num_drafters: int) -> tuple[Recipe, DrafterSpec]:
     """A CPU gets a small drafter and small batches, so that a few hundred steps take minutes and still teach it."""
     hidden_size = source.text.hidden_size
-    is_large = hidden_size >= 2048
-    usual_budget, tokens_per_anchor = ((16384, 8) if is_large else (4096, 4)) if on_gpu else (1024, 8)
-    budget = config.token_budget or max(usual_budget, config.max_length or 0)
+    usual_budget, tokens_per_anchor = (16384, 8) if hidden_size >= 2048 else (4096, 4)
+    budget = config.token_budget or max(usual_budget if on_gpu else _CPU_BUDGETS[1], config.max_length or 0)
     positions = getattr(source.text, "max_position_embeddings", None) or budget
     defaults: dict[str, Any] = {
         "steps": 0,
-        # The paper's 6e-4 is for a width of 4,096; narrower drafters bear more.
-        "learning_rate": float(f"{min(6e-4 * math.sqrt(4096 / hidden_size), 3e-3):.1e}"),
+        "learning_rate": _usual_rate(config.optimizer or "muon", hidden_size),
         "token_budget": budget,
-        "anchors": max(1, budget // tokens_per_anchor),
+        "anchors": max(1, budget // tokens_per_anchor) if on_gpu else min(budget, 64),
         "batches_per_step": num_drafters,
         "max_length": min(budget, positions),
         "layers": 5 if on_gpu else 2,
@@ -116,6 +115,18 @@ def choose_recipe(config: TrainConfig, source: Source, on_gpu: bool, num_drafter
         if (getattr(recipe, name) or 0) > limit:
             raise InputError(f"{flag(name)} {getattr(recipe, name)} is more than {what}. Give at most {limit}.")
     return recipe, _shape(recipe, seed or design(source, (Sight(None, True),) * recipe.layers, recipe.block_size))
+
+
+def _usual_rate(optimizer: str, hidden_size: int) -> float:
+    """The paper's 6e-4 for AdamW is for a width of 4,096. Narrower drafters bear more, and so does Muon."""
+    rate = 6e-4 * math.sqrt(4096 / max(hidden_size, 256)) * (2 if optimizer == "muon" else 1)
+    return float(f"{rate:.0e}")
+
+
+def fit_cpu_budget(recipe: Recipe, documents: Documents) -> Recipe:
+    """On a CPU many small steps teach more than a few large ones, in the same time."""
+    budget = max(_CPU_BUDGETS[0], int(documents.lengths.max()), recipe.anchors, recipe.block_size)
+    return replace(recipe, token_budget=min(budget, recipe.token_budget))
 
 
 def _architecture(spec: DrafterSpec) -> str:

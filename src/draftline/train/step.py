@@ -34,6 +34,7 @@ class StepOptions:
     fp8: bool = False
     eager: bool = False
     gradient_checkpointing: bool | None = None
+    spare_memory: int = 0  # bytes to leave for a target in the same process
     economy: Economy | None = None  # by default, from the free memory
 
 
@@ -106,8 +107,10 @@ class Step:
     def _choose_economy(self) -> Economy:
         options, spec, element_size = self.options, self.drafter.spec, self.features.element_size()
         free = free_memory(self.features.device)
-        if free is not None and options.fp8:
-            free -= sum(parameter.numel() for parameter in self.drafter.parameters())
+        if free is not None:
+            free -= options.spare_memory + options.fp8 * sum(
+                parameter.numel() for parameter in self.drafter.parameters()
+            )
         num_slots = options.num_anchors * spec.block_size
         return choose_economy(spec, options.token_budget, num_slots, element_size, free, options.gradient_checkpointing)
 

@@ -1,0 +1,141 @@
+"""Acceptance length against training time on workload Q, for SpecForge and for recipes of ours, on one card.
+
+Every drafter is scored by walking the target's greedy answers to the prompts, as validation does. `benchmarks.score`
+decodes with the `dflash` package instead. A run is NAME=FLAGS, for example 'short=--steps 450 --loss kl'.
+"""
+
+import argparse
+import gzip
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks import peers
+from benchmarks.measuring import DEVICE, now, report, start_afresh
+from draftline.cli import parse
+from draftline.config import TargetOptions
+from draftline.data.plan import assemble
+from draftline.drafter import layout
+from draftline.drafter.spec import choose_taps
+from draftline.evaluate.walk import walk
+from draftline.target.features import load_target
+from draftline.target.model import load_model
+from draftline.target.preflight import relative_error
+from draftline.target.source import Source
+from draftline.target.weights import Weights
+from draftline.train.folder import RunFolder
+from draftline.train.job import settle
+from draftline.train.network import Network
+from draftline.train.placement import Layout
+from draftline.train.precision import with_hardware_defaults
+from draftline.train.roles import play_role
+from draftline.train.step import Step, StepOptions
+
+_ON_GPU = DEVICE.type == "cuda"
+
+
+def prompt_tokens(source: Source, text: str) -> list[int]:
+    return source.tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)[
+        "input_ids"
+    ]
+
+
+class Judge:
+    """Holds the target's answers, of at most 128 tokens, and their features."""
+
+    def __init__(self, source: Source, prompts: Path) -> None:
+        self.source, self.borrowed, stop = source, Weights(source).borrow(torch.bfloat16), source.tokenizer.eos_token_id
+        rows = [prompt_tokens(source, json.loads(line)["prompt"]) for line in prompts.read_text().splitlines()]
+        padded = source.tokenizer.pad({"input_ids": rows}, padding_side="left", return_tensors="pt").to(DEVICE)
+        answers = load_model(source, DEVICE, torch.float32).generate(**padded, max_new_tokens=128, do_sample=False)
+        documents = []
+        for prompt, answer in zip(rows, answers[:, padded["input_ids"].shape[1] :].tolist(), strict=True):
+            tokens = np.array(prompt + (answer[: answer.index(stop) + 1] if stop in answer else answer))
+            documents.append((tokens, np.arange(len(tokens)) >= len(prompt)))
+        self.longest = max(len(tokens) for tokens, _ in documents)
+        parts = [documents[first::4] for first in range(4)]
+        self.budget = max(sum(len(tokens) for tokens, _ in part) for part in parts)
+        self.batches, self.probe = (
+            [assemble(part, self.budget) for part in parts],
+            assemble(documents[:2], 2 * self.longest),
+        )
+        self.features = self.compute_features("bf16")
+
+    def compute_features(self, precision: str) -> torch.Tensor:
+        taps = choose_taps(self.source)
+        target = load_target(self.source, taps, DEVICE, precision, self.probe)
+        out = torch.empty(4, self.budget, len(taps), self.source.text.hidden_size, device=DEVICE, dtype=torch.bfloat16)
+        for batch, place in zip(self.batches, out, strict=True):
+            target.write_features(batch, place.flatten(1))
+        return out
+
+    def fp8_error_by_tap(self) -> list[float]:
+        errors = relative_error(self.compute_features("fp8"), self.features)
+        return [round(error, 4) for error in (errors.sum((0, 1)) / sum(b.num_tokens for b in self.batches)).tolist()]
+
+    def __call__(self, folder: Path) -> dict[str, float]:
+        drafter = layout.load(str(folder), DEVICE, torch.bfloat16)
+        options = StepOptions(self.budget, 1024, self.longest, "triton" if _ON_GPU else "sdpa", eager=True)
+        step, counts = Step(drafter, self.borrowed, {}, options), []
+        for batch, features in zip(self.batches, self.features, strict=True):
+            step.features.copy_(features.flatten(1))
+            counts.append(walk(batch.anchors, step.validate(batch)))
+        tokens, rounds = np.sum(counts, 0)
+        return {"every_fourth_prompt": round(counts[0][0] / counts[0][1], 3), "all_prompts": round(tokens / rounds, 3)}
+
+
+def run_ours(source: Source, flags: list[str]) -> dict[str, Any]:
+    """`train` up to its export. The last step's time is left out, since validation is part of it."""
+    config: Any = parse(["train", "--validate-every=1000000", *flags])[0]
+    folder = RunFolder(config.out)
+    with folder.locked():
+        job = settle(with_hardware_defaults(config, source, DEVICE), source, Layout(0, 1), _ON_GPU)
+        began = now()
+        play_role(job, Network())
+    total, rows = now() - began, [json.loads(line) for line in folder.metrics.read_text().splitlines()]
+    training = sum(row["seconds"] for row in rows[1:-1]) * len(rows) / (len(rows) - 2)
+    return {
+        "steps": len(rows),
+        "training_s": round(training, 1),
+        "warm_up_and_saving_s": round(total - training, 1),
+        "held_out": round(rows[-1]["validation_acceptance_length"], 3),
+        "first_losses": [round(row["loss"], 3) for row in rows[:30]],
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", nargs="*", metavar="NAME=FLAGS")
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--data", type=Path, required=True, help="the target's answers, as messages JSONL in gzip")
+    parser.add_argument("--prompts", type=Path, required=True)
+    parser.add_argument("--out", type=Path, required=True, help="a new folder for the runs")
+    parser.add_argument("--peer-steps", type=int, default=0, help="2500 is workload Q")
+    parser.add_argument("--json", type=Path, help="also write the figures here")
+    arguments = parser.parse_args()
+    source = Source.open(TargetOptions(target=arguments.target))
+    judge = Judge(source, arguments.prompts)
+    results: dict[str, Any] = {"fp8_feature_error_by_tap": judge.fp8_error_by_tap()}
+    for name, flags in (run.split("=", 1) for run in arguments.runs):
+        given = [f"--target={arguments.target}", f"--data={arguments.data}", f"--out={arguments.out / name}"]
+        results[name] = {
+            "flags": flags,
+            **run_ours(source, given + shlex.split(flags)),
+            **judge(arguments.out / name / "drafter"),
+        }
+        print(name, results[name], flush=True)
+        start_afresh()
+    if arguments.peer_steps:
+        with gzip.open(arguments.data, "rt") as file:
+            rows = [json.loads(line) for line in file]
+        snapshots = peers.train_specforge(source, rows, arguments.peer_steps, arguments.out / "specforge")
+        results["specforge"] = [figures | judge(folder) for folder, figures in snapshots]
+    report(results, arguments.json)
+
+
+if __name__ == "__main__":
+    main()
