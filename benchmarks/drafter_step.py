@@ -87,14 +87,18 @@ def measure_side(side: str, began: float) -> dict[str, Any]:
         start_afresh()
         forward_backward, update = milliseconds(*halves)
         return {"forward_backward_ms": forward_backward, "update_ms": update, "peak_gib": peak_gib()}
-    ours = Ours(_MAIN, side)
+    imported, ours = time.time(), Ours(_MAIN, side)
     ours.forward_backward(), ours.update(), now()
-    figures: dict[str, Any] = {"first_step_s": round(time.time() - began, 1)}
+    figures: dict[str, Any] = {
+        "first_step_s": round(time.time() - began, 1),
+        "of_which_imports_s": round(imported - began, 1),
+    }
     if os.environ.get("FIRST_STEP_ONLY"):
         return figures
     figures["D"] = ours.study(_MAIN)
     larger = {"12 documents": replace(_MAIN, num_documents=12)}
-    larger["one document 8 times as long"] = replace(_MAIN, length=8 * _MAIN.length, anchors=8 * _MAIN.anchors)
+    if side == "bf16":
+        larger["one document 8 times as long"] = replace(_MAIN, length=8 * _MAIN.length, anchors=8 * _MAIN.anchors)
     for name, workload in larger.items():
         ours.build(workload)
         figures[name] = ours.time(repeats=1, warm_up=0)  # the capture has warmed it up
@@ -113,9 +117,10 @@ def run_side(side: str, limit: float, **environment: str) -> dict[str, Any]:
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGKILL)
             return {"failed": f"not finished after {limit:.0f} s"}
-    return (
-        {"failed": f"exit status {process.returncode}"} if process.returncode else json.loads(output.splitlines()[-1])
-    )
+    if process.returncode:
+        return {"failed": f"exit status {process.returncode}"}
+    print(side, output.splitlines()[-1].decode(), file=sys.stderr, flush=True)
+    return json.loads(output.splitlines()[-1])
 
 
 def main() -> None:
@@ -124,22 +129,25 @@ def main() -> None:
     parser.add_argument("--limit", type=float, default=300, help="seconds for each side")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     parser.add_argument("--side", help=argparse.SUPPRESS)
-    parser.add_argument("--began", type=float, help=argparse.SUPPRESS)
+    parser.add_argument("--began", type=float, default=time.time(), help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.side:
         print(json.dumps(measure_side(arguments.side, arguments.began)))
         return
 
     results: dict[str, Any] = {"ceiling_tflops": ceilings()}
+    print(results, file=sys.stderr, flush=True)
     start_afresh()
     results |= {peer: run_side(peer, arguments.limit) for peer in arguments.peers}
     for precision in ("bf16", "fp8"):
         with tempfile.TemporaryDirectory() as cache:
             ours = results[precision] = run_side(precision, arguments.limit, TRITON_CACHE_DIR=cache)
-            warm = run_side(precision, arguments.limit, TRITON_CACHE_DIR=cache, FIRST_STEP_ONLY="1")
+            if precision == "fp8":  # it has more kernels to load
+                results["warm_cache"] = run_side(
+                    precision, arguments.limit, TRITON_CACHE_DIR=cache, FIRST_STEP_ONLY="1"
+                )
         if "failed" in ours:
             continue
-        ours["first_step_s"] = {"cold": ours["first_step_s"], "warm": warm.get("first_step_s")}
         for figures in (ours["D"], ours["Q"]) if precision in results["ceiling_tflops"] else ():
             figures["share_of_ceiling"] = round(figures["tflops"] / results["ceiling_tflops"][precision], 3)
         for peer in (peer for peer in arguments.peers if "failed" not in results[peer]):

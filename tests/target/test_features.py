@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from draftline.config import TargetOptions
 from draftline.errors import InputError, PreflightError
-from draftline.target import fused_layers, general, preflight, tuned
+from draftline.target import fused_layers, general, tuned
 from draftline.target.features import check_servable, load_target
 from draftline.target.model import load_model
 from draftline.target.source import Source
@@ -146,17 +146,16 @@ class TestPreflightFindsPlantedFaults:
 
     def test_norms_that_forget_to_add_one(self, targets, monkeypatch):
         monkeypatch.setattr(fused_layers, "_norm_weight", lambda module, config: module.weight.detach().float())
-        with pytest.raises(PreflightError, match="packed features equal plain ones"):
+        with pytest.raises(PreflightError, match="each fused layer equals the plain one"):
             load(targets("qwen3_5"), precision="fp8")
 
-    def test_a_leak_is_found_however_much_rounding_is_allowed(self, targets, monkeypatch):
+    def test_a_leak_that_fp8_rounding_would_hide(self, targets, monkeypatch):
         sound = fused_layers.convolve
 
         def leaky(heads, taps, positions, unit):
             return sound(heads, taps, positions if unit else torch.arange(len(heads)), unit)
 
         monkeypatch.setattr(fused_layers, "convolve", leaky)
-        monkeypatch.setitem(preflight._TOLERANCE, "fp8", 9)
         with pytest.raises(PreflightError, match="documents stay apart"):
             load(targets("qwen3_5"), precision="fp8")
 

@@ -15,7 +15,7 @@ from draftline.progress import log
 from draftline.target.fused_layers import FusedLayer
 from draftline.target.general import GeneralTarget
 from draftline.target.model import load_model
-from draftline.target.preflight import check_features, check_logits
+from draftline.target.preflight import check_features, check_layers, check_logits
 from draftline.target.reference import run_alone, run_streamed
 from draftline.target.source import Source
 from draftline.target.tuned import TunedTarget, is_tuned
@@ -73,14 +73,15 @@ def load_target(source: Source, taps: Sequence[int], device: torch.device, preci
             if number <= max(taps):
                 layers.append(FusedLayer(layer, source.text, precision == "fp8"))
 
-        reference, rotary = run_streamed(weights, probe, taps, device, dtype, keep)
+        reference, rotary = run_streamed(weights, probe, device, dtype, keep)
         check_logits(borrowed, reference)
         target = TunedTarget(borrowed.embedding.to(device), rotary, layers, taps)
+        check_layers(target, probe, reference, precision)
     else:
         model = load_model(source, device, dtype)
-        reference = run_alone(model, probe, taps, device)
+        reference = run_alone(model, probe, device)
         target = GeneralTarget(model, taps)
         del model
         check_logits(borrowed, reference)
-    check_features(target.write_features, probe, reference, precision)
+    check_features(target.write_features, probe, taps, reference, precision)
     return target

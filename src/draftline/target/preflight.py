@@ -1,6 +1,6 @@
 """Checks of a few seconds on the user's own model, for faults that would train well and serve badly."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,13 +11,18 @@ from torch import Tensor
 from draftline.data.plan import Batch, assemble
 from draftline.data.store import Documents
 from draftline.errors import PreflightError
+from draftline.kernels.delta import Bounds
 from draftline.progress import log
 from draftline.target.reference import Reference
+from draftline.target.tuned import TunedTarget
 from draftline.target.weights import Borrowed
 
 _LENGTHS = (80, 5, 37)  # across a kernel's chunk of 64, hardly longer than a convolution, and odd
-# Mean relative errors of a row. Rounding stays well below these; a wrong layer, position or norm comes near 1.
-_TOLERANCE = {"fp32": 2e-3, "bf16": 0.15, "fp8": 0.5}
+# Relative errors of a row. A wrong weight, position or norm comes near 1, and unrelated rows reach 1.4. A deep model
+# can magnify FP8's rounding nearly that far, which is why layers are also checked one at a time.
+_TOLERANCE = {"fp32": 2e-3, "bf16": 0.25, "fp8": 1.0}
+_TOLERANCE_OF_A_LAYER = {"fp32": 2e-3, "bf16": 0.15, "fp8": 0.35}
+_WORTH_A_WARNING = 0.3
 _ROUNDING_ACROSS_DOCUMENTS = {"fp32": 1e-3, "bf16": 0.03, "fp8": 0.03}  # experts' products change shape with the batch
 
 
@@ -32,11 +37,31 @@ def relative_error(found: Tensor, wanted: Tensor) -> Tensor:
     return (found.float() - wanted.float()).norm(dim=-1) / wanted.float().norm(dim=-1).clamp(min=1e-30)
 
 
+@torch.no_grad()
+def check_layers(target: TunedTarget, batch: Batch, reference: Reference, precision: str) -> None:
+    """Each fused layer gets the plain layer's input, and must add the same to it."""
+    device, bounds = reference.outputs.device, torch.tensor(batch.bounds)
+    tokens, positions = (
+        torch.from_numpy(array[: batch.num_tokens]).to(device) for array in (batch.tokens, batch.positions)
+    )
+    packing, given = target.pack(positions, Bounds(bounds, bounds.to(device))), target.embedding[tokens]
+    for number, (layer, wanted) in enumerate(zip(target.layers, reference.outputs.unbind(1), strict=False)):
+        hidden, update = layer(given, None, packing, None)
+        error = relative_error(hidden.float() + update - given, wanted.float() - given).median().item()
+        if not error <= _TOLERANCE_OF_A_LAYER[precision]:
+            raise PreflightError("each fused layer equals the plain one", f"layer {number} differs by {error:.1%}")
+        given = wanted.contiguous()
+
+
 def check_features(
-    write_features: Callable[[Batch, Tensor], None], batch: Batch, reference: Reference, precision: str
+    write_features: Callable[[Batch, Tensor], None],
+    batch: Batch,
+    taps: Sequence[int],
+    reference: Reference,
+    precision: str,
 ) -> None:
-    hidden_size, second = reference.last.shape[1], batch.bounds[1]
-    out = reference.features.new_empty(len(batch.tokens), reference.features.shape[1])
+    wanted, second = reference.outputs[:, list(taps)], batch.bounds[1]
+    hidden_size, out = wanted.shape[2], wanted.new_empty(len(batch.tokens), wanted[0].numel())
 
     def features(batch: Batch) -> Tensor:
         write_features(batch, out.fill_(torch.nan))
@@ -49,11 +74,16 @@ def check_features(
     if not found.any(2).any(0).all():
         raise PreflightError("features are not zero", "a tapped layer gives only zeros")
 
-    errors = relative_error(found, reference.features.unflatten(1, (-1, hidden_size)))
+    errors = relative_error(found, wanted)
     worst = torch.stack([errors[start:end].mean(0) for start, end in batch.extents()]).max().item()
     log.debug(f"Preflight: features differ from those of transformers by {worst:.2%}.")
     if not worst <= _TOLERANCE[precision]:
         raise PreflightError("packed features equal plain ones", f"they differ by {worst:.1%}")
+    if worst > _WORTH_A_WARNING:
+        log.warning(
+            f"In FP8 this target's features are {worst:.0%} off. "
+            "Unless it is served in FP8 too, use --target-precision bf16."
+        )
 
     # Sharper than the comparison above, since both sides round alike: change the first document, and watch the next.
     tokens = np.concatenate([np.roll(batch.tokens[:second], 1), batch.tokens[second:]])
@@ -65,8 +95,8 @@ def check_features(
 
 @torch.no_grad()
 def check_logits(borrowed: Borrowed, reference: Reference) -> None:
-    device, dtype = reference.last.device, reference.last.dtype
-    logits = F.linear(borrowed.final_norm.to(device)(reference.last), borrowed.head.to(device)).float()
+    device, dtype = reference.outputs.device, reference.outputs.dtype
+    logits = F.linear(borrowed.final_norm.to(device)(reference.outputs[:, -1]), borrowed.head.to(device)).float()
     logits = borrowed.squash(logits) if borrowed.squash else logits
     error = relative_error(logits, reference.logits).mean().item()
     if not error <= (1e-3 if dtype == torch.float32 else 0.03):

@@ -1,6 +1,6 @@
 """A plain transformers forward on a few short documents, for the preflight to compare against."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,14 +15,13 @@ from draftline.target.weights import Weights, skeleton
 class Reference(NamedTuple):
     """Rows are the tokens of all documents, end to end."""
 
-    features: Tensor  # [rows, taps · hidden]
-    last: Tensor  # [rows, hidden], after the last layer and before the final norm
+    outputs: Tensor  # [rows, layers, hidden]; the last layer's is before the final norm
     logits: Tensor  # [rows, vocabulary]
 
 
 @torch.no_grad()
-def run_alone(model: Any, batch: Batch, taps: Sequence[int], device: torch.device) -> Reference:
-    parts = [_run(model, [batch.tokens[start:end].tolist()], taps, device) for start, end in batch.extents()]
+def run_alone(model: Any, batch: Batch, device: torch.device) -> Reference:
+    parts = [_run(model, [batch.tokens[start:end].tolist()], device) for start, end in batch.extents()]
     return Reference(*map(torch.cat, zip(*parts, strict=True)))
 
 
@@ -30,7 +29,6 @@ def run_alone(model: Any, batch: Batch, taps: Sequence[int], device: torch.devic
 def run_streamed(
     weights: Weights,
     batch: Batch,
-    taps: Sequence[int],
     device: torch.device,
     dtype: torch.dtype,
     keep: Callable[[int, nn.Module], None],
@@ -60,14 +58,14 @@ def run_streamed(
         module.register_forward_pre_hook(load)
         module.register_forward_hook(partial(release, number))
     documents = [batch.tokens[start:end].tolist() for start, end in batch.extents()]
-    return _run(model, documents, taps, device), decoder.rotary_emb
+    return _run(model, documents, device), decoder.rotary_emb
 
 
-def _run(model: Any, documents: list[list[int]], taps: Sequence[int], device: torch.device) -> Reference:
+def _run(model: Any, documents: list[list[int]], device: torch.device) -> Reference:
     layers, width = decoder_layers(model), max(map(len, documents))
     tokens = torch.tensor([document + [0] * (width - len(document)) for document in documents], device=device)
     is_real = torch.tensor([[place < len(document) for place in range(width)] for document in documents], device=device)
     outputs: dict[int, Tensor] = {}
-    with tapped(layers, [*taps, len(layers) - 1], lambda place, hidden: outputs.update({place: hidden[is_real]})):
+    with tapped(layers, range(len(layers)), lambda place, hidden: outputs.update({place: hidden[is_real]})):
         logits = model(input_ids=tokens, use_cache=False).logits[is_real]
-    return Reference(torch.cat([outputs[place] for place in range(len(taps))], 1), outputs[len(taps)], logits)
+    return Reference(torch.stack(list(outputs.values()), 1), logits)

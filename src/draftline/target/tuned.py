@@ -67,9 +67,12 @@ class TunedTarget:
         upload(buffer, inputs)
         graph.replay()
 
-    def _forward(self, tokens: Tensor, positions: Tensor, bounds: Bounds | None, out: Tensor) -> None:
+    def pack(self, positions: Tensor, bounds: Bounds | None) -> Packing:
         rotation = Rotation.at(positions, self.frequencies, self.rotation_scale)
-        packing = Packing(positions, rotation, causal_attention(positions, bounds), bounds)
+        return Packing(positions, rotation, causal_attention(positions, bounds), bounds)
+
+    def _forward(self, tokens: Tensor, positions: Tensor, bounds: Bounds | None, out: Tensor) -> None:
+        packing = self.pack(positions, bounds)
         # A tap is the next layer's input, so that layer's first residual sum writes the features.
         written = out if out.dtype == self.embedding.dtype else torch.empty_like(out, dtype=self.embedding.dtype)
         places = dict(zip(self.taps, written.chunk(len(self.taps), 1), strict=True))

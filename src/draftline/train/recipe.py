@@ -55,12 +55,12 @@ class Recipe:
         )
 
     def rate_at(self, step: int) -> float:
-        """Linear warm-up, then a cosine. Steps count from 1."""
+        """Linear warm-up, then linear decay. Steps count from 1."""
         warm_up = math.ceil(_WARM_UP_SHARE * self.steps)
         if step <= warm_up:
             return self.learning_rate * step / warm_up
-        cosine = (1 + math.cos(math.pi * (step - warm_up) / (self.steps - warm_up + 1))) / 2
-        return self.learning_rate * (_FINAL_RATE_SHARE + (1 - _FINAL_RATE_SHARE) * cosine)
+        left = 1 - (step - warm_up) / (self.steps - warm_up + 1)
+        return self.learning_rate * (_FINAL_RATE_SHARE + (1 - _FINAL_RATE_SHARE) * left)
 
 
 def given_options(config: TrainConfig) -> dict[str, Any]:
