@@ -17,7 +17,9 @@ from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 from draftline.drafter.dflash2 import Convolution, Selector
 from draftline.drafter.spec import DrafterSpec, Sight
 from draftline.kernels.block_attention import Attend
+from draftline.kernels.linear import product
 from draftline.kernels.rope import Rotation
+from draftline.kernels.rows import Rows
 from draftline.kernels.swiglu import plain_swiglu
 
 
@@ -130,6 +132,6 @@ class Drafter(nn.Module):
         return self.norm(hidden)
 
     def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
-        logits = F.linear(hidden, head) * self.spec.logit_scale
+        logits = product(Rows(hidden), Rows(head), head.dtype) * self.spec.logit_scale
         cap = self.spec.logit_cap
         return torch.tanh(logits / cap) * cap if cap else logits

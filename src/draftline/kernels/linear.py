@@ -12,7 +12,7 @@ from draftline.kernels.rows import Rows, transpose
 
 # PyTorch's usual fp32 product on x86 is MKL's, which runs at a third of oneDNN's speed on AMD processors.
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x86_64"
-_LEAST_FOR_ONEDNN = 1 << 25  # multiplications; below this its set-up costs more than it gains
+_LEAST_FOR_ONEDNN = 1 << 17  # elements of the right operand; below this its set-up costs more than it gains
 
 
 def product(left: Rows, right: Rows, dtype: torch.dtype, *, exact_sums: bool = False) -> Tensor:
@@ -31,7 +31,7 @@ def product(left: Rows, right: Rows, dtype: torch.dtype, *, exact_sums: bool = F
 
 
 def _plain_product(left: Tensor, right: Tensor) -> Tensor:
-    is_large = len(left) * right.numel() >= _LEAST_FOR_ONEDNN
+    is_large = right.numel() >= _LEAST_FOR_ONEDNN and len(left)
     if _HAS_ONEDNN and left.is_cpu and left.dtype == torch.float32 and is_large:
         if not right.T.is_contiguous():  # with gaps between its rows, it would get a kernel hundreds of times slower
             right = right.contiguous()

@@ -12,7 +12,21 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from draftline.errors import InputError
+from draftline.kernels.linear import product
+from draftline.kernels.rows import Rows
 from draftline.target.source import Source
+
+
+class _CpuLinear(nn.Linear):
+    """A frozen linear layer through our product, which on a CPU picks the faster library."""
+
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__(weight.shape[1], len(weight), bias=False, device="meta")
+        self.weight = weight
+
+    def forward(self, rows: Tensor) -> Tensor:
+        flat = product(Rows(rows.reshape(-1, self.in_features)), Rows(self.weight), rows.dtype)
+        return flat.view(*rows.shape[:-1], self.out_features)
 
 
 def load_model(source: Source, device: torch.device, dtype: torch.dtype) -> Any:
@@ -38,6 +52,11 @@ def load_model(source: Source, device: torch.device, dtype: torch.dtype) -> Any:
             f"The target {source.name} lacks {len(missing)} weights, such as {missing[0]}. "
             "Check that its download is whole."
         )
+    if device.type == "cpu":
+        for parent in list(model.modules()):
+            for name, child in parent.named_children():
+                if type(child) is nn.Linear and child.bias is None:
+                    setattr(parent, name, _CpuLinear(child.weight))
     return model.eval().requires_grad_(False)
 
 

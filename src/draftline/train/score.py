@@ -15,7 +15,7 @@ from draftline.target.model import load_model
 from draftline.target.source import Source
 from draftline.train.job import Job
 
-_NUM_PROMPTS = 12
+_NUM_PROMPTS = {"cuda": 12, "cpu": 6}
 _MOST_NEW_TOKENS = 128
 
 
@@ -25,7 +25,7 @@ def score(job: Job, source: Source) -> float | None:
     training, held_out = split(documents)
     if not len(held_out):
         log.warning("With one record nothing can be held out, so the acceptance length is that on the training prompt.")
-    numbers = (held_out if len(held_out) else training)[:_NUM_PROMPTS]
+    numbers = (held_out if len(held_out) else training)[: _NUM_PROMPTS[device.type]]
     dtype = DTYPES[decoding_precision(source, device)]
     with LOCK:
         drafter, model = layout.load(str(job.folder.drafter), device, dtype), load_model(source, device, dtype)

@@ -50,7 +50,7 @@ class Watchdog:
     @contextmanager
     def watch(self, timeout: float, give_up: Callable[[RunError], None]) -> Iterator[None]:
         """Within the block, `give_up` is called from another thread when the time is over. It must not return."""
-        done, parent, is_child = threading.Event(), os.getppid(), "RANK" in os.environ
+        done, parent, is_child = threading.Event(), os.getppid(), "LOCAL_WORLD_SIZE" in os.environ
 
         def keep_watch() -> None:
             while True:
