@@ -1,4 +1,4 @@
-"""The drafter's training step beside its peers': time, memory, profile, scaling and start-up.
+"""The drafter's training step beside its peers': time, memory, profile, scaling, start-up, and `plan`'s forecast.
 
 Each side runs in a process of its own, one after the other. Without a GPU, a tiny size runs.
 """
@@ -17,12 +17,16 @@ from typing import Any
 
 import torch
 
-from benchmarks.measuring import DEVICE, ceilings, milliseconds, now, peak_gib, profile, report, start_afresh
+from benchmarks.measuring import DEVICE, milliseconds, now, peak_gib, profile, report, start_afresh
 from benchmarks.peers import PEERS
 from benchmarks.workloads import WORKLOADS, Workload
+from draftline.cards import Card
 from draftline.drafter.model import Drafter
 from draftline.drafter.start import start_values
+from draftline.kernels.speed import measure_card
 from draftline.target.weights import Borrowed
+from draftline.train.costs import DrafterCost
+from draftline.train.memory import StepShape
 from draftline.train.optimizer import Optimizer
 from draftline.train.step import Step, StepOptions
 from draftline.train.team import Team
@@ -106,6 +110,7 @@ def measure_side(side: str, began: float) -> dict[str, Any]:
     if side == "bf16":
         start_afresh()
         figures["D with Muon"] = Ours(_MAIN, side, "muon").time(repeats=2, warm_up=1)
+    start_afresh()
     return figures | {"Q": Ours(_SMALL, side).study(_SMALL)}
 
 
@@ -123,6 +128,21 @@ def run_side(side: str, limit: float, **environment: str) -> dict[str, Any]:
     return json.loads(output.splitlines()[-1])
 
 
+def forecast(workload: Workload, precision: str, card: Card, measured: dict[str, Any]) -> dict[str, float]:
+    """What `plan` expects of the same step, and that over what was measured."""
+    num_anchors = workload.num_documents * workload.anchors
+    shape = StepShape(workload.spec, workload.num_documents * workload.length, num_anchors, precision)
+    cost, economy = DrafterCost(shape, "adamw", card), shape.choose_economy(None, None)
+    step_ms = 1000 * (cost.batch_seconds(economy, num_anchors, workload.length / 2) + cost.update_seconds(1))
+    gib = (cost.resident_bytes(1) + shape.activation_bytes(economy)) / 2**30
+    return {
+        "step_ms": round(step_ms, 1),
+        "peak_gib": round(gib, 2),
+        "time_ratio": round(step_ms / (measured["forward_backward_ms"] + measured["update_ms"]), 2),
+        "memory_ratio": measured["peak_gib"] and round(gib / measured["peak_gib"], 2),
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=["specforge"])
@@ -135,21 +155,22 @@ def main() -> None:
         print(json.dumps(measure_side(arguments.side, arguments.began)))
         return
 
-    results: dict[str, Any] = {"ceiling_tflops": ceilings()}
+    card = measure_card(DEVICE)
+    results: dict[str, Any] = {"ceiling_tflops": card.tflops, "bandwidth_gb_s": round(card.bandwidth / 1e9)}
     print(results, file=sys.stderr, flush=True)
     start_afresh()
     results |= {peer: run_side(peer, arguments.limit) for peer in arguments.peers}
+    results["bf16"] = run_side("bf16", arguments.limit)
+    with tempfile.TemporaryDirectory() as cache:  # FP8 has more kernels to compile and to load, so it starts cold
+        results["fp8"] = run_side("fp8", arguments.limit, TRITON_CACHE_DIR=cache)
+        results["warm_cache"] = run_side("fp8", arguments.limit, TRITON_CACHE_DIR=cache, FIRST_STEP_ONLY="1")
     for precision in ("bf16", "fp8"):
-        with tempfile.TemporaryDirectory() as cache:
-            ours = results[precision] = run_side(precision, arguments.limit, TRITON_CACHE_DIR=cache)
-            if precision == "fp8":  # it has more kernels to load
-                results["warm_cache"] = run_side(
-                    precision, arguments.limit, TRITON_CACHE_DIR=cache, FIRST_STEP_ONLY="1"
-                )
+        ours = results[precision]
         if "failed" in ours:
             continue
-        for figures in (ours["D"], ours["Q"]) if precision in results["ceiling_tflops"] else ():
-            figures["share_of_ceiling"] = round(figures["tflops"] / results["ceiling_tflops"][precision], 3)
+        for figures, workload in ((ours["D"], _MAIN), (ours["Q"], _SMALL)) if precision in card.tflops else ():
+            figures["share_of_ceiling"] = round(figures["tflops"] / card.tflops[precision], 3)
+            figures["forecast"] = forecast(workload, precision, card, figures)
         for peer in (peer for peer in arguments.peers if "failed" not in results[peer]):
             halves = ("forward_backward", "update")
             ours[f"times_{peer}"] = {h: round(results[peer][f"{h}_ms"] / ours["D"][f"{h}_ms"], 2) for h in halves}

@@ -61,22 +61,6 @@ def profile(work: Callable[[], object]) -> dict[str, dict[str, float]]:
     return {name: {key: round(total / 1000, 2) for key, total in table} for name, table in tables.items()}
 
 
-def ceilings() -> dict[str, float]:
-    """TFLOP/s of one of the drafter's large products, sustained until the card has settled at its power limit."""
-    rows, depth, width = (8192, 5120, 34816) if DEVICE.type == "cuda" else (64, 64, 64)
-    left, right = (torch.randn(size, depth, device=DEVICE).bfloat16() for size in (rows, width))
-    works = {"bf16": lambda: left @ right.T}
-    if DEVICE.type == "cuda":
-        left8, right8 = left.to(torch.float8_e4m3fn), right.to(torch.float8_e4m3fn)
-        scales = torch.ones(rows, 1, device=DEVICE), torch.ones(1, width, device=DEVICE)
-        works["fp8"] = lambda: torch._scaled_mm(left8, right8.T, *scales, out_dtype=left.dtype, use_fast_accum=True)
-    times = {
-        name: milliseconds(lambda work=work: [work().shape for _ in range(50)], repeats=5, warm_up=4)[0] / 50
-        for name, work in works.items()
-    }
-    return {name: 2 * rows * depth * width / time / 1e9 for name, time in times.items()}
-
-
 def start_afresh() -> None:
     """Free what the last measurement left, and forget its peak."""
     gc.collect()
@@ -86,7 +70,7 @@ def start_afresh() -> None:
 
 
 def peak_gib() -> float:
-    return round(torch.cuda.max_memory_allocated() / 2**30, 1) if DEVICE.type == "cuda" else 0.0
+    return round(torch.cuda.max_memory_allocated() / 2**30, 2) if DEVICE.type == "cuda" else 0.0
 
 
 def report(results: dict[str, Any], path: Path | None) -> None:

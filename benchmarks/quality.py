@@ -22,6 +22,7 @@ from draftline.data.plan import assemble
 from draftline.drafter import layout
 from draftline.drafter.spec import choose_taps
 from draftline.evaluate.walk import walk
+from draftline.hardware import present_card
 from draftline.target.features import load_target
 from draftline.target.model import load_model
 from draftline.target.preflight import relative_error
@@ -83,7 +84,7 @@ class Judge:
         step, counts = Step(drafter, self.borrowed, {}, options), []
         for batch, features in zip(self.batches, self.features, strict=True):
             step.features.copy_(features.flatten(1))
-            counts.append(walk(batch.anchors, step.validate(batch)))
+            counts.append((len(batch.anchors), len(walk(batch.anchors, step.validate(batch)).lengths)))
         tokens, rounds = np.sum(counts, 0)
         return {"every_fourth_prompt": round(counts[0][0] / counts[0][1], 3), "all_prompts": round(tokens / rounds, 3)}
 
@@ -93,10 +94,10 @@ def run_ours(source: Source, flags: list[str]) -> dict[str, Any]:
     config: Any = parse(["train", "--validate-every=1000000", *flags])[0]
     folder = RunFolder(config.out)
     with folder.locked():
-        job = settle(with_hardware_defaults(config, source, DEVICE), source, Layout(0, 1), _ON_GPU)
+        job = settle(with_hardware_defaults(config, source, present_card(DEVICE)), source, Layout(0, 1), _ON_GPU)
         began = now()
-        play_role(job, Network())
-    total, rows = now() - began, [json.loads(line) for line in folder.metrics.read_text().splitlines()]
+        play_role(job, Network(), lambda row, is_saved: None)
+    total, rows = now() - began, folder.read_metrics()
     training = sum(row["seconds"] for row in rows[1:-1]) * len(rows) / (len(rows) - 2)
     return {
         "steps": len(rows),

@@ -10,7 +10,9 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
 from draftline.kernels import backend
+from draftline.regenerate import client
 from tests import tiny
+from tests.mock_server import Mock
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
@@ -44,6 +46,15 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("no ../shared/data")
     return folder
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setattr(client, "_FIRST_DELAY", 0.001)
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with Mock() as mock:
+        yield mock
 
 
 def round_to_fp8_as_hardware_does(monkeypatch):

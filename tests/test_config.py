@@ -19,7 +19,7 @@ def test_template_options_are_typed():
         (TrainConfig, {"steps": 0}, "--steps cannot be 0"),
         (TrainConfig, {"steps": "9"}, "whole number"),
         (TrainConfig, {"steps": 1, "epochs": 1}, "Give one of them"),
-        (TrainConfig, {"data": []}, "--data cannot be"),
+        (TrainConfig, {"data": []}, "--data cannot be empty"),
         (RegenerateConfig, {"server_model": "name"}, "Give --server too"),
         (RegenerateConfig, {"temperature": float("nan")}, "Give a number"),
     ],

@@ -5,7 +5,7 @@ import difflib
 import json
 import sys
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import MISSING, Field, asdict, fields
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -15,6 +15,7 @@ from draftline.config import (
     EvalConfig,
     InspectConfig,
     Options,
+    PlanConfig,
     RegenerateConfig,
     TrainConfig,
     flag,
@@ -28,6 +29,7 @@ COMMANDS: dict[str, type[Options]] = {
     "eval": EvalConfig,
     "inspect": InspectConfig,
     "regenerate": RegenerateConfig,
+    "plan": PlanConfig,
     "demo": DemoConfig,
 }
 
@@ -42,17 +44,28 @@ def _add_option(parser: argparse.ArgumentParser, declared: Field[Any]) -> None:
     if declared.default is MISSING:
         text += " (required)"
     elif declared.default is not None and kind is not bool:
-        text += f" (default: {declared.default})"
+        default = declared.default
+        text += f" (default: {' '.join(map(str, default)) if isinstance(default, tuple) else default})"
     settings: dict[str, Any] = {"metavar": declared.metadata["metavar"] or "N"}
     if kind is bool:
         settings = {"action": argparse.BooleanOptionalAction}
     elif typing.get_origin(kind) is Literal:
         settings = {"choices": typing.get_args(kind)}
     elif typing.get_origin(kind) is tuple:
-        settings |= {"nargs": "+", "action": "extend"}
+        settings |= {"nargs": "+", "action": "extend", "type": typing.get_args(kind)[0]}
     else:
         settings["type"] = kind
-    parser.add_argument(flag(declared.name), help=text, default=argparse.SUPPRESS, **settings)
+    parser.add_argument(flag(declared.name), help=text.replace("%", "%%"), default=argparse.SUPPRESS, **settings)
+
+
+def _extras(kind: type[Options]) -> dict[str, dict[str, Any]]:
+    """The flags that only the command line has."""
+    extras = {}
+    if issubclass(kind, TrainConfig):
+        extras["config"] = {"metavar": "FILE.toml", "help": "read options from a file; flags override it"}
+    if kind in (EvalConfig, InspectConfig, PlanConfig):
+        extras["json"] = {"action": "store_true", "help": "print one JSON object, and nothing else"}
+    return extras
 
 
 def _make_parser() -> argparse.ArgumentParser:
@@ -63,10 +76,8 @@ def _make_parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=kind.__doc__, description=kind.__doc__, allow_abbrev=False)
         for declared in sorted(fields(kind), key=lambda one: one.default is not MISSING):
             _add_option(command, declared)
-        if kind is TrainConfig:
-            command.add_argument("--config", metavar="FILE.toml", help="read options from a file; flags override it")
-        if kind in (EvalConfig, InspectConfig):
-            command.add_argument("--json", action="store_true", help="print one JSON object, and nothing else")
+        for extra, settings in _extras(kind).items():
+            command.add_argument(flag(extra), **settings)
     return parser
 
 
@@ -77,7 +88,8 @@ def parse(arguments: Sequence[str] | None) -> tuple[Options, bool]:
     command, file, as_json = values.pop("command"), values.pop("config", None), values.pop("json", False)
     kind = COMMANDS[command]
     if unknown:
-        close = difflib.get_close_matches(unknown[0].split("=")[0], [flag(one.name) for one in fields(kind)], n=1)
+        flags = [flag(name) for name in (*(one.name for one in fields(kind)), *_extras(kind))]
+        close = difflib.get_close_matches(unknown[0].split("=")[0], flags, n=1)
         remedy = f"Did you mean {close[0]}?" if close else f"See `draftline {command} --help`."
         raise InputError(f"Unknown argument {unknown[0]}. {remedy}")
     if file:
@@ -94,27 +106,27 @@ def _run(config: Options, as_json: bool) -> str | None:
 
     quieten_libraries()
     with showing_progress():
-        if isinstance(config, InspectConfig):
+        if isinstance(config, InspectConfig):  # it starts seconds sooner without the others' imports
             from draftline.inspect import inspect
             from draftline.report.inspection import describe_inspection
 
             inspection = inspect(config)
             return json.dumps(asdict(inspection)) if as_json else describe_inspection(inspection, sys.stdout)
 
-        from draftline.demo import demo
-        from draftline.evaluate import evaluate
-        from draftline.regenerate import regenerate
+        from draftline import api
+        from draftline.report.forecast import describe_forecast
         from draftline.report.summary import describe_evaluation, describe_regeneration, describe_training
-        from draftline.train import train
 
-        if isinstance(config, RegenerateConfig):
-            return describe_regeneration(regenerate(config))
-        if isinstance(config, EvalConfig):
-            evaluation = evaluate(config)
-            return json.dumps(asdict(evaluation)) if as_json else describe_evaluation(evaluation)
-        assert isinstance(config, TrainConfig | DemoConfig)
-        result = train(config) if isinstance(config, TrainConfig) else demo(config)
-        return describe_training(result) if result else None
+        commands: dict[type[Options], tuple[Callable[[Any], Any], Callable[[Any], str]]] = {
+            TrainConfig: (api.train, describe_training),
+            EvalConfig: (api.evaluate, describe_evaluation),
+            RegenerateConfig: (api.regenerate, describe_regeneration),
+            PlanConfig: (api.plan, describe_forecast),
+            DemoConfig: (api.demo, describe_training),
+        }
+        command, describe = commands[type(config)]
+        result = command(config)  # None on all but one of torchrun's ranks
+        return result and (json.dumps(asdict(result)) if as_json else describe(result))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -14,6 +14,7 @@ from dataclasses import MISSING, Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
+from draftline.cards import CARDS
 from draftline.errors import InputError
 
 
@@ -33,18 +34,23 @@ def value_type(declared: Field[Any]) -> Any:
 
 
 def _checked(declared: Field[Any], value: Any) -> Any:
-    kind, name = value_type(declared), flag(declared.name)
+    kind = value_type(declared)
     if value is None and declared.default is None:
         return None
+    if typing.get_origin(kind) is not tuple:
+        return _checked_item(declared, kind, value)
+    items = value if isinstance(value, list | tuple) else [value]
+    if not items:
+        raise InputError(f"{flag(declared.name)} cannot be empty. Give one or more values.")
+    return tuple(_checked_item(declared, typing.get_args(kind)[0], item) for item in items)
+
+
+def _checked_item(declared: Field[Any], kind: Any, value: Any) -> Any:
+    name = flag(declared.name)
     if typing.get_origin(kind) is Literal:
         if value not in typing.get_args(kind):
             raise InputError(f"{name} cannot be {value!r}. Choose from {', '.join(typing.get_args(kind))}.")
         return value
-    if typing.get_origin(kind) is tuple:
-        items = value if isinstance(value, list | tuple) else [value]
-        if not items or not all(isinstance(item, str | os.PathLike) for item in items):
-            raise InputError(f"{name} cannot be {value!r}. Give one or more strings.")
-        return tuple(os.fspath(item) for item in items)
     if kind is str and isinstance(value, os.PathLike):
         value = os.fspath(value)
     if kind is float and type(value) is int:
@@ -198,11 +204,16 @@ class TrainConfig(AnswerOptions):
         "recompute each layer in the backward pass (default: only if memory is short)", None
     )
 
-    target_ranks: int | None = option("processes that only run the target (default: none, colocated)", None, least=0)
+    target_ranks: int | None = option(
+        "processes that only run the target; 0 is colocated (default: as `plan` recommends)", None, least=0
+    )
     drafter_ranks: int | None = option("processes that train the drafter (default: the other GPUs)", None, least=1)
     checkpoint_every: int | None = option("steps between checkpoints (default: every ten minutes)", None, least=1)
     max_restarts: int = option("how often to resume by itself after a rank has died", 0, least=0)
     timeout: float = option("seconds that a rank may go without progress, once it has started up", 600.0, least=1)
+
+    tensorboard: bool = option("also write the metrics for TensorBoard, to DIR/tensorboard", False)
+    wandb: bool = option("also send the metrics to Weights & Biases, which its WANDB_ variables set up", False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -211,17 +222,54 @@ class TrainConfig(AnswerOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(PromptOptions):
-    """Decode prompts with a drafter and without, and compare."""
+class PlanConfig(TrainConfig):
+    """Forecast the memory, disk and hours of `train` with the same options, for each layout."""
 
-    drafter: str = option("a drafter in the z-lab layout: a folder or a Hugging Face name", metavar="DIR")
+    out: str = option("where the run would go; nothing is written", ".", metavar="DIR")
+    gpus: int | None = option("how many to plan for (default: those that are here)", None, least=1)
+    card: str | None = option(f"{', '.join(CARDS)} (default: measure the present one)", None, metavar="NAME")
+    gpus_per_node: int = option("more GPUs than this take several nodes", 8, least=1)
+    network_gbps: float = option("Gbit/s between a node and the others", 400.0, least=0.001)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.card and self.card.lower() not in CARDS:
+            raise InputError(f"--card cannot be {self.card!r}. Choose from {', '.join(CARDS)}, or plan on that card.")
+        if self.device == "cpu" and (self.card or self.gpus):
+            raise InputError("--card and --gpus plan for GPUs. Leave them out, or --device cpu.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalConfig(PromptOptions):
+    """Decode prompts with drafters and without, in this process or on two servers, and compare."""
+
     prompts: str = option("prompts in any format that --data takes; a `source` column groups them", metavar="FILE")
+    drafter: tuple[str, ...] | None = option(
+        "drafters in the z-lab layout: folders or Hugging Face names", None, metavar="DIR"
+    )
+    block_size: tuple[int, ...] | None = option("decode with each of these (default: the drafter's own)", None, least=2)
     max_new_tokens: int = option("longest answer", 128, least=2)
     temperature: float = option("0 decodes greedily; above 0 samples", 0.0, least=0)
     seed: int = option("decides the samples", 0, least=0)
     precision: Literal["fp32", "bf16"] | None = option(
         "number format (default: bf16 on a GPU for targets over 4 GiB, otherwise fp32)", None
     )
+
+    server: str | None = option(
+        "an OpenAI-compatible server with a drafter; its key is read from OPENAI_API_KEY", None, metavar="URL"
+    )
+    baseline_server: str | None = option("one that runs the same target without a drafter", None, metavar="URL")
+    concurrency: tuple[int, ...] = option("measure the servers with so many requests at a time", (1, 4, 16), least=1)
+    timeout: float = option("seconds that a server may take over one answer", 600.0, least=0.1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if bool(self.server) != bool(self.baseline_server):
+            raise InputError("--server and --baseline-server are compared with each other. Give both.")
+        if not self.drafter and not self.server:
+            raise InputError("`draftline eval` needs --drafter, or else --server and --baseline-server.")
+        if self.block_size and not self.drafter:
+            raise InputError("--block-size is for --drafter; a server's is set when it starts. Leave it out.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -62,6 +62,11 @@ def new_folder(folder: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def free_disk(path: Path) -> int:
+    """Bytes, where `path` is or would be."""
+    return shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+
+
 def check_version(found: int, supported: int, path: Path) -> None:
     if found > supported:
         raise InputError(

@@ -4,9 +4,11 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
+from draftline.cards import CARDS, Card
 from draftline.errors import InputError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}  # FP8 is for products only
@@ -31,17 +33,30 @@ def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def present_card(device: torch.device) -> Card:
+    """Its own name, memory and number formats, with nominal speeds: an H100's if the card is not a known one."""
+    if device.type != "cuda":
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return Card("this CPU", memory, {"fp32": 0.1, "bf16": 0.1}, bandwidth=2e10, link=2e9, is_gpu=False)
+    own = torch.cuda.get_device_properties(device)
+    known = next((card for name, card in CARDS.items() if name in own.name.lower()), None)
+    like = known or replace(CARDS["h100"], link=CARDS["l40s"].link)
+    least = {"fp32": (0, 0), "bf16": (8, 0), "fp8": (8, 9)}  # FP8 products with a scale for each row need Ada
+    tflops = {name: rate for name, rate in like.tflops.items() if (own.major, own.minor) >= least[name]}
+    return replace(like, name=own.name, memory=own.total_memory, tflops=tflops)
+
+
+def usable(free: int) -> int:
+    """Of `free` bytes on a GPU, those that tensors can count on. Libraries and fragments take the rest."""
+    return int(0.9 * free) - (1 << 30)
+
+
 def free_memory(device: torch.device) -> int | None:
-    """Bytes that a new tensor could have, less a margin for libraries and fragments. None on a CPU."""
+    """None on a CPU."""
     if device.type != "cuda":
         return None
     torch.cuda.empty_cache()
-    return int(0.9 * torch.cuda.mem_get_info(device)[0]) - (1 << 30)
-
-
-def has_fp8(device: torch.device) -> bool:
-    """Products with a scale for each row need Ada, Hopper or later."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+    return torch.cuda.mem_get_info(device)[0]
 
 
 def peak_memory(device: torch.device) -> int:

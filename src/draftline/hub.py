@@ -1,6 +1,7 @@
 """Find a model's files, given a folder or a Hugging Face name."""
 
 from pathlib import Path
+from typing import Any
 
 from draftline.errors import InputError
 
@@ -9,13 +10,10 @@ def locate(name: str, what: str, *, weights: bool) -> Path:
     """The folder that holds `name`, downloaded if need be. Pickled weights are never fetched."""
     folder = Path(name).expanduser()
     if not folder.exists():
-        from huggingface_hub import snapshot_download
-
         if name.startswith((".", "/", "~")) or name.count("/") > 1:
             raise InputError(f"The {what} folder {name} does not exist. Check the path.")
-        wanted = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", *(["*.safetensors"] * weights)]
         try:
-            folder = Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=["*/*", "consolidated*"]))
+            folder = _download(name, weights)
         except Exception as error:  # each release of the client raises the errors of another HTTP library
             raise InputError(
                 f"The {what} {name} is not a folder, and could not be fetched from Hugging Face "
@@ -24,6 +22,21 @@ def locate(name: str, what: str, *, weights: bool) -> Path:
     if not (folder / "config.json").is_file():
         raise InputError(f"The {what} {name} has no config.json. Give the folder that holds it and the weights.")
     return folder
+
+
+def _download(name: str, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateBar(tqdm):
+        """Stays hidden while the files are only being found in the cache."""
+
+        def __init__(self, *arguments: Any, **settings: Any) -> None:
+            super().__init__(*arguments, **settings | {"delay": 2})
+
+    wanted = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", *(["*.safetensors"] * weights)]
+    unwanted = ["*/*", "consolidated*"]
+    return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=unwanted, tqdm_class=LateBar))
 
 
 def repeatable_name(name: str) -> str:

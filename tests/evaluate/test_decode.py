@@ -6,12 +6,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from draftline.api import evaluate
 from draftline.cli import main
 from draftline.config import EvalConfig, TargetOptions
 from draftline.drafter import layout
 from draftline.drafter.spec import Dflash2
 from draftline.errors import InputError
-from draftline.evaluate import evaluate
 from draftline.evaluate.decode import Sampler, decode
 from draftline.target.model import load_model
 from draftline.target.reader import Reader
@@ -88,9 +88,23 @@ def test_json_is_one_object_and_nothing_else(given, capsys):
     assert main(["eval", *(f"--{name}={value}" for name, value in given.items()), "--max-new-tokens=9", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["lossless"] is True and result["speedup"] > 0 and set(result["by_source"]) == {"a", "b"}
-    assert (
-        result["acceptance_length"] == result["tokens"] / result["rounds"] == pytest.approx(1 + sum(result["by_slot"]))
-    )
+    tokens, rounds = (result["drafters"][0][key] for key in ("tokens", "rounds"))
+    assert result["acceptance_length"] == tokens / rounds == pytest.approx(1 + sum(result["by_slot"]))
+    assert result["speedup_measured"] == "in process"
+
+
+def test_drafters_and_block_sizes_share_one_table(given, tmp_path, capsys):
+    layout.export(make_drafter(make_spec("sliding causal", taps=(1,))), tmp_path / "other")
+    drafters, usual = [str(given["drafter"]), str(tmp_path / "other")], given | {"max_new_tokens": 9}
+    both = evaluate(EvalConfig(**usual | {"drafter": drafters}, block_size=[2, 5], temperature=2)).drafters
+    assert [(one.drafter, len(one.by_slot)) for one in both] == [(name, slots) for name in drafters for slots in (1, 4)]
+    (alone,) = evaluate(EvalConfig(**usual | {"drafter": drafters[1]}, temperature=2)).drafters
+    assert (alone.by_slot, alone.by_source) == (both[3].by_slot, both[3].by_source)
+    assert both[2].acceptance_length <= 2 and both[3].by_slot[1] > 0
+    flags = [f"--target={given['target']}", f"--prompts={given['prompts']}", "--max-new-tokens=9"]
+    assert main(["eval", *flags, "--drafter", *drafters, "--block-size", "2", "5"]) == 0
+    printed = capsys.readouterr().out
+    assert "In-process speed-up" in printed and [printed.count(f"\n{name} ") for name in drafters] == [2, 2]
 
 
 def test_changed_text_is_noticed(given, monkeypatch):

@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from draftline.api import regenerate, train
 from draftline.config import RegenerateConfig, TargetOptions, TrainConfig, read_toml
 from draftline.data.store import Documents
 from draftline.errors import InputError
-from draftline.regenerate import local, regenerate
+from draftline.regenerate import local
 from draftline.target.answer import Answerer
 from draftline.target.model import load_model
 from draftline.target.source import Source
-from draftline.train import train
 from tests import tiny
 from tests.data.chats import assistant, runs, user
 

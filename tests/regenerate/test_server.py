@@ -12,14 +12,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from draftline.api import regenerate
 from draftline.cli import main
 from draftline.config import RegenerateConfig
 from draftline.errors import InputError, RunError
-from draftline.regenerate import client, regenerate
+from draftline.regenerate import client
 from draftline.regenerate.server import FAILED
 from tests import tiny
 from tests.data.chats import WEATHER, assistant, call, tokenizer_for, user
-from tests.regenerate.mock import completion
+from tests.mock_server import completion
 
 
 def prompts(count):

@@ -8,13 +8,13 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from draftline.api import evaluate, train
 from draftline.config import EvalConfig, TrainConfig
 from draftline.drafter import layout
 from draftline.drafter.spec import Sight
 from draftline.errors import InputError
-from draftline.evaluate import evaluate
-from draftline.evaluate.walk import walk
-from draftline.train import loop, train
+from draftline.evaluate.walk import Rounds, walk
+from draftline.train import validation
 from tests import tiny
 from tests.helpers import CPU, SMALL_RUN, make_drafter, make_spec, read_losses, read_metrics
 
@@ -27,8 +27,8 @@ def run(target, data, tmp_path):
 
 def test_walking_jumps_over_accepted_drafts_and_restarts_at_each_answer():
     anchors, accepted = np.array([3, 4, 5, 6, 7, 20, 21]), np.array([2, 0, 0, 0, 1, 2, 1])
-    assert walk(anchors, accepted) == (7, 4)  # rounds at 3, 6, 7 and 20
-    assert walk(anchors[:0], accepted[:0]) == (0, 0)
+    assert [part.tolist() for part in walk(anchors, accepted)] == [[3, 6, 7, 20], [3, 1, 1, 2]]
+    assert [part.tolist() for part in walk(anchors[:0], accepted[:0])] == [[], []]
 
 
 @pytest.mark.parametrize("architecture", ["dflash", "dflash2"])
@@ -106,7 +106,9 @@ def test_a_seed_that_does_not_fit_is_refused_with_the_field(run, tmp_path, chang
 
 def test_the_best_drafter_is_kept_not_the_last(run, tmp_path, monkeypatch):
     lengths = iter([2, 5, 3])
-    monkeypatch.setattr(loop, "walk", lambda anchors, accepted: (next(lengths), 1))
+    monkeypatch.setattr(validation, "walk", lambda anchors, accepted: Rounds(anchors[:1], np.array([next(lengths)])))
+    monkeypatch.setattr(validation.Validation, "_sample", lambda self, decode: None)
     result = run(steps=3, validate_every=1, checkpoint_every=1)
+    assert json.loads((tmp_path / "run/validation.json").read_text())["step"] == 2
     saved = load_file(tmp_path / "run/checkpoints/step-00000002/shard-0.safetensors")["fc.weight/master"]
     assert torch.equal(load_file(result.drafter / "model.safetensors")["fc.weight"], saved)

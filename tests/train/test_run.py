@@ -13,16 +13,16 @@ from pathlib import Path
 import pytest
 import torch
 
+from draftline.api import evaluate, train
 from draftline.cli import main
 from draftline.config import EvalConfig, TargetOptions, TrainConfig
 from draftline.data.conversations import Conversation
 from draftline.drafter import layout
 from draftline.errors import InputError, RunError, Stopped
-from draftline.evaluate import evaluate
 from draftline.evaluate.decode import Sampler, decode
 from draftline.target.model import load_model
 from draftline.target.source import Source
-from draftline.train import checkpoints, train
+from draftline.train import checkpoints
 from draftline.train.folder import RunFolder
 from draftline.train.step import Step
 from tests import tiny

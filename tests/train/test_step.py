@@ -3,7 +3,7 @@ import torch
 
 from draftline.drafter.spec import Sight
 from draftline.kernels.backend import runs_triton
-from draftline.train.memory import Economy, activation_bytes, choose_economy
+from draftline.train.memory import Economy, StepShape
 from tests.helpers import error, make_batch, make_spec, make_step
 
 BATCH = make_batch((30, 7, 24), 64, 11)
@@ -84,10 +84,10 @@ def test_graph_follows_new_batches_without_compiling_or_waiting(attention):
 
 def test_less_memory_means_smaller_passes_and_only_then_recomputing():
     spec = make_spec(hidden_size=5120, intermediate_size=17408, vocab_size=248320, sights=(Sight(None, True),) * 5)
-    chosen = []
+    shape, chosen = StepShape(spec, 4096, 16384 * 6, "bf16"), []
     for free in range(40 << 30, 0, -(1 << 27)):
-        economy = choose_economy(spec, 4096, 98304, 2, free, None)
-        assert economy == Economy(4096, 5) or activation_bytes(spec, 4096, economy, 2) < free
+        economy = shape.choose_economy(free, None)
+        assert economy == Economy(4096, 5) or shape.activation_bytes(economy) < free
         chosen.append(economy)
     assert list(dict.fromkeys(chosen)) == [(16384, 0), (8192, 0), (4096, 0), (4096, 2), (4096, 3), (4096, 4), (4096, 5)]
-    assert choose_economy(spec, 4096, 98304, 2, 0, False).num_recomputed == 0
+    assert shape.choose_economy(0, False).num_recomputed == 0

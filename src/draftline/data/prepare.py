@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import astuple, dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from draftline.data import cache, store
 from draftline.data.inputs import digest_files
@@ -22,7 +23,7 @@ from draftline.hardware import count_cores
 from draftline.progress import advance, log
 
 # Raise this with any change that gives other documents for the same files, or cached stores will hide it.
-_RULES_VERSION = 1
+_RULES_VERSION = 2
 _TASK = "Tokenising"
 _CHUNK_RECORDS = 500
 _CHUNK_CHARACTERS = 1 << 20
@@ -39,6 +40,15 @@ class Prepared:
     # `tokens`, `supervised_tokens`, and the kept records that are `cut`, `unanswered` or have `lost_reasoning`
     totals: Counter[str]
     layouts: Counter[str]  # kept records, by the columns that they were read from
+
+    def counts(self) -> dict[str, Any]:
+        totals = {name: self.totals[name] for name in ("cut", "tokens", "supervised_tokens")}
+        return {
+            "records": self.ledger.records,
+            "kept": self.ledger.kept,
+            "dropped": dict(self.ledger.dropped),
+            **totals,
+        }
 
     def log_counts(self, max_length: int) -> None:
         ledger, totals = self.ledger, self.totals
@@ -57,7 +67,7 @@ class Prepared:
 def prepare(files: Sequence[Path], tokeniser: Tokeniser, parent: Path, *, is_lenient: bool = False) -> Prepared:
     """The store of `files`, a folder within `parent`. It is made unless it is there or in the user's cache."""
     settings = [store.FORMAT_VERSION, _RULES_VERSION, tokeniser.max_length, astuple(tokeniser.columns)]
-    key = json.dumps([settings, tokeniser.chat.digest(), digest_files(files)])
+    key = json.dumps([settings, tokeniser.chat.digest(), digest_files(files), _stand_ins(files)])
     folder = parent / hashlib.sha256(key.encode()).hexdigest()[:24]
     if store.read_index(folder) is None:
         cache.restore(folder)
@@ -71,9 +81,15 @@ def prepare(files: Sequence[Path], tokeniser: Tokeniser, parent: Path, *, is_len
     return Prepared(folder, index["content"], ledger, Counter(index["totals"]), Counter(index["layouts"]))
 
 
+def _stand_ins(files: Sequence[Path]) -> list[str]:
+    """The source of each file's records that name none."""
+    return [path.name for path in files] if len(files) > 1 else [""]
+
+
 def _write_store(folder: Path, tokeniser: Tokeniser, ledger: Ledger) -> None:
     totals: Counter[str] = Counter()
     layouts: Counter[str] = Counter()
+    sources, stand_ins = store.Sources(), _stand_ins(ledger.files)
 
     def count(outcomes: Iterator[Outcome]) -> Iterator[store.Piece]:
         for outcome in outcomes:
@@ -85,6 +101,7 @@ def _write_store(folder: Path, tokeniser: Tokeniser, ledger: Ledger) -> None:
             totals.update(outcome.totals)
             for layout, number in outcome.layouts.items():
                 layouts[layout if layout in layouts or len(layouts) < _MOST_LAYOUTS else "others"] += number
+            sources.extend(name or stand_ins[outcome.file] for name in outcome.sources)
             advance(_TASK, ledger.records, None)
             assert outcome.piece is not None
             yield outcome.piece
@@ -93,7 +110,7 @@ def _write_store(folder: Path, tokeniser: Tokeniser, ledger: Ledger) -> None:
         with new_folder(folder) as draft, closing(_tokenise_all(ledger.files, tokeniser)) as outcomes:
             content = store.write_arrays(draft, count(outcomes))
             ledger.close()
-            store.write_index(draft, content=content, ledger=ledger.to_json(), totals=totals, layouts=layouts)
+            store.write_index(draft, sources, content=content, ledger=ledger.to_json(), totals=totals, layouts=layouts)
     except OSError as error:
         raise InputError(f"Cannot write documents to {folder.parent}: {error.strerror}. Make room there.") from error
     advance(_TASK, ledger.records, ledger.records)

@@ -15,6 +15,8 @@ from draftline.files import check_version, write_json
 
 FORMAT_VERSION = 1
 _ARRAYS = {"tokens": "<i4", "supervised": "?", "lengths": "<i4", "records": "<i8"}
+_MOST_SOURCES = 40
+_LONGEST_SOURCE = 80
 
 
 class Piece(NamedTuple):
@@ -51,8 +53,23 @@ def write_arrays(folder: Path, pieces: Iterable[Piece]) -> str:
     return hashlib.sha256(b"".join(digest.digest() for digest in digests)).hexdigest()
 
 
-def write_index(folder: Path, **entries: Any) -> None:
-    sizes = {name: (folder / f"{name}.bin").stat().st_size for name in _ARRAYS}
+class Sources:
+    """A byte for each record, and the names that they stand for. Sources only label figures, so no digest has them."""
+
+    def __init__(self) -> None:
+        self.numbers = bytearray()
+        self.number_of: dict[str, int] = {}
+
+    def extend(self, names: Iterable[str]) -> None:
+        for name in (name[:_LONGEST_SOURCE] for name in names):
+            name = name if name in self.number_of or len(self.number_of) < _MOST_SOURCES else "others"
+            self.numbers.append(self.number_of.setdefault(name, len(self.number_of)))
+
+
+def write_index(folder: Path, sources: Sources, **entries: Any) -> None:
+    (folder / "sources.bin").write_bytes(sources.numbers)
+    entries["sources"] = list(sources.number_of)
+    sizes = {name: (folder / f"{name}.bin").stat().st_size for name in (*_ARRAYS, "sources")}
     write_json(folder / "index.json", {"format_version": FORMAT_VERSION, "sizes": sizes, **entries})
 
 
@@ -73,6 +90,7 @@ class Documents:
         self._tokens, self._supervised, self.lengths, self.records = (
             np.asarray(np.memmap(folder / f"{name}.bin", dtype, mode="r")) for name, dtype in _ARRAYS.items()
         )
+        self._folder = folder
         self._offsets = np.concatenate([[0], np.cumsum(self.lengths, dtype=np.int64)])
 
     def __len__(self) -> int:
@@ -80,6 +98,10 @@ class Documents:
 
     def tokens(self, number: int) -> np.ndarray:
         return self._tokens[self._offsets[number] : self._offsets[number + 1]]
+
+    def sources(self, numbers: Sequence[int]) -> list[str]:
+        names = json.loads((self._folder / "index.json").read_bytes())["sources"]
+        return [names[one] for one in np.memmap(self._folder / "sources.bin", "u1", mode="r")[self.records[numbers]]]
 
     def supervised(self, number: int) -> np.ndarray:
         return self._supervised[self._offsets[number] : self._offsets[number + 1]]

@@ -23,6 +23,7 @@ class Outcome:
     faults: list[tuple[int, Unusable | None]] = field(default_factory=list)  # for each record, with its line
     totals: Counter[str] = field(default_factory=Counter)
     layouts: Counter[str] = field(default_factory=Counter)
+    sources: list[str | None] = field(default_factory=list)  # for each kept record
     piece: store.Piece | None = None
 
 
@@ -34,8 +35,8 @@ class Tokeniser:
     columns: Columns
     max_length: int
 
-    def tokenise(self, value: Any) -> tuple[Tokenised, str]:
-        """A record's documents and its layout. A prompt without an answer gives one with nothing supervised."""
+    def tokenise(self, value: Any) -> tuple[Tokenised, str, str | None]:
+        """A record's documents, layout and source. A prompt without an answer gives one with nothing supervised."""
         content, layout = recognise(value, self.columns)
         limit = self.max_length
         if isinstance(content, Document):
@@ -52,18 +53,19 @@ class Tokeniser:
             result = self.chat.tokenise(content, limit)
         if not result.documents:
             raise Unusable(f"no answer within --max-length {limit}" if result.is_cut else "nothing to supervise")
-        return result, layout
+        return result, layout, None if isinstance(content, Document) else content.source
 
     def __call__(self, chunk: Chunk) -> Outcome:
         outcome, kept = Outcome(chunk.file), []
         for line, value in chunk.records:
             try:
-                result, layout = self.tokenise(value)
+                result, layout, source = self.tokenise(value)
             except Unusable as fault:
                 outcome.faults.append((line, fault))
                 continue
             kept.append(result.documents)
             outcome.faults.append((line, None))
+            outcome.sources.append(source)
             outcome.layouts[layout] += 1
             outcome.totals["cut"] += result.is_cut
             outcome.totals["lost_reasoning"] += result.lost_reasoning

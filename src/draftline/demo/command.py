@@ -5,8 +5,9 @@ import json
 from draftline.config import DemoConfig, RegenerateConfig, TrainConfig
 from draftline.demo.prompts import write_prompts
 from draftline.files import write_text
-from draftline.regenerate import regenerate
-from draftline.train import TrainResult, train
+from draftline.regenerate.command import regenerate
+from draftline.report.training import train
+from draftline.train.command import TrainResult
 from draftline.train.folder import RunFolder
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,4 +23,6 @@ def demo(config: DemoConfig) -> TrainResult | None:
         rows = [json.dumps({"prompt": text, "source": kind}) + "\n" for kind, text in write_prompts(_NUM_PROMPTS)]
         write_text(prompts, "".join(rows))
         regenerate(RegenerateConfig(target=TARGET, data=(str(prompts),), out=answers, max_new_tokens=_MAX_NEW_TOKENS))
-    return train(TrainConfig(target=TARGET, data=(answers,), out=config.out, steps=_STEPS, drafter_ranks=1))
+    return train(
+        TrainConfig(target=TARGET, data=(answers,), out=config.out, steps=_STEPS, validate_every=30, drafter_ranks=1)
+    )

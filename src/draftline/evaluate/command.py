@@ -1,93 +1,53 @@
-"""`draftline eval`: decode prompts with a drafter and without."""
+"""`draftline eval`: compare drafters in this process, two servers, or both."""
 
-from dataclasses import dataclass
-
-import torch
+from dataclasses import dataclass, field, replace
 
 from draftline.config import EvalConfig
-from draftline.data.chat import Chat
-from draftline.data.conversations import Conversation
-from draftline.data.faults import Unusable
 from draftline.data.prompts import read_prompts
-from draftline.drafter import layout
-from draftline.errors import InputError
-from draftline.evaluate.decode import Answer, Sampler, decode
-from draftline.evaluate.figures import acceptance_by_slot, acceptance_length, tokens_per_second
-from draftline.hardware import DTYPES, pick_device
-from draftline.progress import advance
-from draftline.target.model import load_model
-from draftline.target.source import Source
+from draftline.evaluate.local import Score, compare_drafters
+from draftline.evaluate.served import Served, compare_servers
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    acceptance_length: float
-    by_slot: list[float]
-    by_source: dict[str, float | None]
-    speedup: float  # of this loop, in this process, at batch size 1; an engine's differs
-    lossless: bool | None  # every answer equals the one without a drafter; None when sampling
+    """The figures at the top are those of the first of `drafters` or, without any, of the first of `served`."""
+
+    acceptance_length: float | None = None  # servers do not tell theirs
+    speedup: float
+    speedup_measured: str  # "in process" or "served"
+    lossless: bool | None
+    by_slot: list[float] = field(default_factory=list)
+    by_source: dict[str, float | None] = field(default_factory=dict)
     prompts: int
-    tokens: int
-    rounds: int
-    precision: str
+    drafters: list[Score]
+    served: list[Served]
 
 
 def evaluate(config: EvalConfig) -> Evaluation:
-    conversations = read_prompts(config.prompts, config.prompt_column)
-    spec, source, device = layout.read_spec(config.drafter), Source.open(config), pick_device(config.device)
-    layout.check_fit(spec, source)
-    chat = source.chat.with_options(config.template_variables())
-    prompts = [_tokenise(source, chat, row, number, config) for number, row in enumerate(conversations, 1)]
-    precision = config.precision or decoding_precision(source, device)
-    drafter = layout.load(config.drafter, device, DTYPES[precision])
-    model = load_model(source, device, DTYPES[precision])
-    sampler = Sampler(config.temperature, torch.Generator(device).manual_seed(config.seed))
-
-    drafted: list[Answer] = []
-    plain: list[Answer] = []
-    for helper in (drafter, None):  # the first calls load kernels, and would count against one side
-        decode(model, helper, prompts[0], min(4, config.max_new_tokens), (), Sampler())
-    for prompt in prompts:
-        for answers, helper in ((drafted, drafter), (plain, None)):
-            answers.append(decode(model, helper, prompt, config.max_new_tokens, source.stop_tokens, sampler))
-        advance("Decoding", len(drafted), len(prompts), f"acceptance length {acceptance_length(drafted) or 0:.3f}")
-
-    overall = acceptance_length(drafted)
-    if overall is None or acceptance_length(plain) is None:
-        raise InputError(f"{config.target} ended every answer at once. Give prompts that it answers at some length.")
-    sources = [conversation.source for conversation in conversations]
-    return Evaluation(
-        acceptance_length=overall,
-        by_slot=acceptance_by_slot(drafted, spec.block_size),
-        by_source={
-            name: acceptance_length([answer for answer, own in zip(drafted, sources, strict=True) if own == name])
-            for name in dict.fromkeys(sources)
-            if name is not None
-        },
-        speedup=tokens_per_second(drafted) / tokens_per_second(plain),
-        lossless=None if config.temperature else [a.tokens for a in drafted] == [a.tokens for a in plain],
-        prompts=len(prompts),
-        tokens=sum(sum(answer.rounds) for answer in drafted),
-        rounds=sum(len(answer.rounds) for answer in drafted),
-        precision=precision,
-    )
-
-
-def decoding_precision(source: Source, device: torch.device) -> str:
-    """fp32 where it is cheap: in bf16, a block and a single token round differently, which can flip a near tie."""
-    is_large = sum(shard.stat().st_size for shard in source.shards) > 4 << 30
-    return "bf16" if device.type == "cuda" and is_large else "fp32"
-
-
-def _tokenise(source: Source, chat: Chat, conversation: Conversation, number: int, config: EvalConfig) -> list[int]:
-    try:
-        tokens = chat.prompt_tokens(conversation)
-    except Unusable as reason:
-        raise InputError(f"Prompt {number} of {config.prompts}: {reason}. Correct or remove it.") from reason
-    limit = getattr(source.text, "max_position_embeddings", None)
-    if limit and len(tokens) + config.max_new_tokens > limit:
-        raise InputError(
-            f"Prompt {number} of {config.prompts} has {len(tokens)} tokens, and the target holds {limit} with the "
-            "answer. Shorten the prompt or lower --max-new-tokens."
+    prompts = [
+        replace(row, options=config.template_variables() | row.options)
+        for row in read_prompts(config.prompts, config.prompt_column)
+    ]
+    served = compare_servers(config, prompts) if config.server else []
+    scores = compare_drafters(config, prompts) if config.drafter else []
+    if not scores:
+        same = served[0].same_text
+        return Evaluation(
+            speedup=served[0].speedup,
+            speedup_measured="served",
+            lossless=None if same is None else same == 1,
+            prompts=len(prompts),
+            drafters=[],
+            served=served,
         )
-    return tokens
+    return Evaluation(
+        acceptance_length=scores[0].acceptance_length,
+        speedup=scores[0].speedup,
+        speedup_measured="in process",
+        lossless=scores[0].lossless,
+        by_slot=scores[0].by_slot,
+        by_source=scores[0].by_source,
+        prompts=len(prompts),
+        drafters=scores,
+        served=served,
+    )

@@ -105,6 +105,7 @@ def decode(
     max_new_tokens: int,
     stop_tokens: Collection[int],
     sampler: Sampler,
+    block_size: int | None = None,
 ) -> Answer:
     """Without a drafter the same loop runs with empty drafts, one token a round."""
     reader = Reader(model, drafter.spec.taps if drafter else ())
@@ -118,7 +119,7 @@ def decode(
         draft_logits = logits[:0]
         if proposer:
             proposer.extend(features)
-            size = min(proposer.drafter.spec.block_size, room + 1)
+            size = min(block_size or proposer.drafter.spec.block_size, room + 1)
             drafts, draft_logits = proposer.propose(tokens[-1], size, model.get_output_embeddings().weight, sampler)
         logits, features = reader.read([tokens[-1], *drafts], 1 + len(drafts))
         produced = sampler.verify(drafts, draft_logits, logits)[:room]

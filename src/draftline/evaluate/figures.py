@@ -11,9 +11,8 @@ def acceptance_length(answers: Sequence[Answer]) -> float | None:
     return sum(rounds) / len(rounds) if rounds else None
 
 
-def acceptance_by_slot(answers: Sequence[Answer], block_size: int) -> list[float]:
+def share_by_slot(rounds: Sequence[int], block_size: int) -> list[float]:
     """For slots 1 and up, the share of rounds that got past the slot. The shares add up to acceptance length - 1."""
-    rounds = [count for answer in answers for count in answer.rounds]
     return [sum(count > slot for count in rounds) / len(rounds) for slot in range(1, block_size)]
 
 

@@ -15,7 +15,7 @@ from draftline.kernels.rows import FP8_ALIGNMENT, Rows, quantise
 from draftline.kernels.softmax import cross_entropy, distil
 
 # Large enough on a GPU that the second product fills it; small enough on a CPU to reuse memory.
-LOGITS_PER_CHUNK = {"cuda": 1 << 30, "cpu": 1 << 22}
+LOGITS_PER_CHUNK = {"cuda": 1 << 30, "cpu": 1 << 23}
 
 
 class HeadResult(NamedTuple):

@@ -1,5 +1,7 @@
 """Muon's direction: a stack of matrices, each brought near its closest orthogonal matrix."""
 
+from functools import reduce
+
 import torch
 from torch import Tensor
 
@@ -16,17 +18,30 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     is_tall = matrices.shape[1] > matrices.shape[2]
     x = (matrices / (torch.linalg.matrix_norm(matrices, keepdim=True) + 1e-20)).to(dtype)
     x = x.mT if is_tall else x
-    a, b, c = _COEFFICIENTS
-    for _ in range(_ROUNDS):
-        if x.is_cuda:
-            gram = x @ x.mT
-            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-        else:
-            gram = _each(x, x)
-            x = a * x + _each(b * gram + c * _each(gram, gram), x.mT)
+    x = _iterate(x) if x.is_cuda else torch.stack([_iterate_on_gram(one.float()) for one in x]).to(dtype)
     return x.mT if is_tall else x
 
 
-def _each(left: Tensor, right: Tensor) -> Tensor:
-    """left · rightᵀ, one matrix at a time, which on a CPU reaches the faster library."""
-    return torch.stack([product(Rows(one), Rows(other), one.dtype) for one, other in zip(left, right, strict=True)])
+def _iterate(x: Tensor) -> Tensor:
+    a, b, c = _COEFFICIENTS
+    for _ in range(_ROUNDS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+def _iterate_on_gram(x: Tensor) -> Tensor:
+    """The same for one matrix, with less arithmetic, but only in fp32: its rounds stay among small symmetric ones."""
+
+    def times(left: Tensor, right: Tensor) -> Tensor:  # left · rightᵀ
+        return product(Rows(left), Rows(right), left.dtype)
+
+    a, b, c = _COEFFICIENTS
+    gram, factors = times(x, x), []
+    for number in range(_ROUNDS):
+        factor = times(gram, gram).mul_(c).add_(gram, alpha=b)
+        factor.diagonal().add_(a)
+        factors.append(factor)
+        if number < _ROUNDS - 1:
+            gram = times(times(factor, gram.T), factor)
+    return times(reduce(lambda earlier, later: times(later, earlier.T), factors), x.T)

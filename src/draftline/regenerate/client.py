@@ -43,7 +43,7 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         return None
 
 
-def base_url(server: str) -> str:
+def base_url(server: str, flag: str = "--server") -> str:
     """`http://host:8000`, `.../v1` and `.../v1/chat/completions` all mean the same."""
     try:
         parts = urllib.parse.urlsplit(server.strip())
@@ -51,9 +51,9 @@ def base_url(server: str) -> str:
     except ValueError:
         is_valid = False
     if not is_valid or not server.isascii():
-        raise InputError("--server is not a URL. Give one such as http://localhost:8000/v1.")
+        raise InputError(f"{flag} is not a URL. Give one such as http://localhost:8000/v1.")
     if parts.username or parts.password or parts.query:
-        raise InputError(f"--server holds a password or a query. Give the bare URL, and put the key in {KEY_VARIABLE}.")
+        raise InputError(f"{flag} holds a password or a query. Give the bare URL, and put the key in {KEY_VARIABLE}.")
     path = parts.path.rstrip("/").removesuffix("/chat/completions")
     return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
 
@@ -61,8 +61,8 @@ def base_url(server: str) -> str:
 class Client:
     """May be used by many threads. When the server asks one of them to wait, all do."""
 
-    def __init__(self, server: str, timeout: float) -> None:
-        self.url, self.timeout = base_url(server), timeout
+    def __init__(self, server: str, timeout: float, flag: str = "--server") -> None:
+        self.url, self.timeout, self.flag = base_url(server, flag), timeout, flag
         self.closed = threading.Event()
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
@@ -70,7 +70,13 @@ class Client:
         self._opener = urllib.request.build_opener(_NoRedirects)
         self._quiet_until = 0.0
 
-    def request(self, path: str, body: dict[str, Any] | None = None, attempts: int = _ATTEMPTS) -> dict[str, Any]:
+    def request(
+        self,
+        path: str,
+        body: dict[str, Any] | None = None,
+        attempts: int = _ATTEMPTS,
+        attempts_when_busy: int = _ATTEMPTS_WHEN_BUSY,
+    ) -> dict[str, Any]:
         failures = refusals = 0
         while not self.closed.is_set():
             if (pause := self._quiet_until - time.monotonic()) > 0:
@@ -85,13 +91,26 @@ class Client:
                 status, retry_after, problem = 0, None, self._quote(str(getattr(error, "reason", error)))
             self._check_status(status, problem)
             refusals, failures = refusals + (status == 429), failures + (status != 429)
-            if failures >= attempts or refusals >= _ATTEMPTS_WHEN_BUSY:
+            if failures >= attempts or refusals >= attempts_when_busy:
                 raise Unavailable(f"HTTP {status}: {problem}" if status else problem)
             delay = min(_LONGEST_DELAY, _FIRST_DELAY * 2 ** (failures + refusals - 1)) * random.uniform(0.5, 1)
             if retry_after is not None:
                 self._quiet_until = max(self._quiet_until, time.monotonic() + retry_after)
             self.closed.wait(retry_after or delay)
         raise Unavailable("the job has ended")
+
+    def list_models(self) -> dict[str, dict[str, Any]]:
+        """By name. This is also the check that a server is there."""
+        try:
+            entries = self.request("/models", attempts=3).get("data")
+        except Rejected:
+            return {}
+        except Unavailable as error:
+            if str(error).startswith("HTTP"):  # something is there, and the list is only a convenience
+                return {}
+            raise InputError(f"Cannot reach {self.url}: {error}. Check {self.flag}, and that it is up.") from error
+        entries = entries if isinstance(entries, list) else []
+        return {str(entry["id"]): entry for entry in entries if isinstance(entry, dict) and "id" in entry}
 
     def _send(self, path: str, body: dict[str, Any] | None) -> tuple[int, float | None, bytes]:
         headers = {"Content-Type": "application/json", "User-Agent": "draftline"}

@@ -10,11 +10,11 @@ from draftline.config import RegenerateConfig
 from draftline.data.chat import Chat
 from draftline.data.faults import Unusable
 from draftline.data.messages import Message, read_messages, says_something
-from draftline.data.template import encode_arguments
 from draftline.errors import InputError, RunError
 from draftline.progress import log
 from draftline.regenerate.client import Client, Rejected, Unavailable
 from draftline.regenerate.dialogue import Dialogue, Limits
+from draftline.regenerate.protocol import chat_request
 
 FAILED = "the server kept failing (the same command tries again)"
 _FAILURES_IN_A_ROW = 8  # records; more than this is the server's fault and not theirs
@@ -24,7 +24,7 @@ class Server:
     def __init__(self, config: RegenerateConfig, chat: Chat, limits: Limits) -> None:
         assert config.server
         self.config, self.chat, self.client = config, chat, Client(config.server, config.timeout)
-        listed = self._list_models()
+        listed = self.client.list_models()
         only = next(iter(listed)) if len(listed) == 1 else None
         self.model = config.server_model or only or config.target
         entry = listed.get(self.model, {})
@@ -56,31 +56,10 @@ class Server:
             dialogue.fault = Unusable("rejected by the server", str(error))
         return dialogue
 
-    def _list_models(self) -> dict[str, dict[str, Any]]:
-        try:
-            entries = self.client.request("/models", attempts=3).get("data")
-        except Rejected:
-            return {}
-        except Unavailable as error:
-            if str(error).startswith("HTTP"):  # something is there, and the list is only a convenience
-                return {}
-            raise InputError(f"Cannot reach {self.client.url}: {error}. Check --server, and that it is up.") from error
-        entries = entries if isinstance(entries, list) else []
-        return {str(entry["id"]): entry for entry in entries if isinstance(entry, dict) and "id" in entry}
-
     def _ask(self, dialogue: Dialogue) -> dict[str, Any]:
-        conversation, config = dialogue.so_far(), self.config
-        extras = {
-            "tools": conversation.tools,
-            "chat_template_kwargs": conversation.options,
-            "seed": config.temperature and 1 + (config.seed * 1_000_003 + dialogue.number) % (2**31 - 1),
-        }
-        body = {
-            "model": self.model,
-            "messages": _to_openai(conversation.messages),
-            "max_tokens": min(dialogue.room, self.limits.max_length - len(dialogue.prompt)),
-            "temperature": config.temperature,
-        } | {key: value for key, value in extras.items() if value}
+        room = min(dialogue.room, self.limits.max_length - len(dialogue.prompt))
+        seed = 1 + (self.config.seed * 1_000_003 + dialogue.number) % (2**31 - 1)
+        body = chat_request(self.model, dialogue.so_far(), room, self.config.temperature, seed)
         if asking := self._asking_for_ids:
             try:
                 return self.client.request("/chat/completions", body | asking)
@@ -129,21 +108,6 @@ class Server:
         text = self.chat.template.decode(tokens)
         parts = answer["content"], answer.get("reasoning_content", "")
         return all(part.strip() in text for part in parts) and (is_cut or tokens[-1] in self.chat.stop_tokens)
-
-
-def _to_openai(messages: list[Message]) -> list[Message]:
-    """The protocol wants arguments as JSON strings, and ids that tie each result to its call."""
-    converted, unanswered = [], []
-    for turn, message in enumerate(messages):
-        message = {key: value for key, value in message.items() if key not in ("weight", "token_ids", "token_check")}
-        if "tool_calls" in message:
-            calls = encode_arguments(message["tool_calls"])
-            message["tool_calls"] = [{"id": f"call{turn:03}{index:02}"} | call for index, call in enumerate(calls)]
-            unanswered = [call["id"] for call in message["tool_calls"]]
-        elif message["role"] == "tool" and unanswered:
-            message.setdefault("tool_call_id", unanswered.pop(0))
-        converted.append(message)
-    return converted
 
 
 def answer_remotely(

@@ -7,8 +7,10 @@ from contextlib import contextmanager
 
 from rich import progress as bars
 from rich.console import Console
+from rich.table import Column
 
 from draftline.progress import Progress, log
+from draftline.report.words import duration
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -22,11 +24,13 @@ class _Display(logging.Handler):
             bars.BarColumn(bar_width=20),
             bars.MofNCompleteColumn(),
             bars.TimeRemainingColumn(elapsed_when_finished=True),
-            bars.TextColumn("{task.fields[detail]}", markup=False),
+            bars.TextColumn("{task.fields[detail]}", markup=False, table_column=Column(no_wrap=False)),
             console=self.console,
             redirect_stdout=False,
+            speed_estimate_period=600,
         )
         self._tasks: dict[str, bars.TaskID] = {}
+        self._began: dict[str, tuple[float, int]] = {}  # when each task was first heard of, and how far it was
         self._printed_at: dict[str, float] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -49,9 +53,13 @@ class _Display(logging.Handler):
 
     def _print(self, progress: Progress) -> None:
         now, last = time.monotonic(), self._printed_at.get(progress.task)
+        began, first = self._began.setdefault(progress.task, (now, progress.done))
         if last is None or now - last > _SECONDS_BETWEEN_LINES or progress.done == progress.total:
             self._printed_at[progress.task] = now
-            self.console.print(str(progress))
+            text = str(progress)
+            if progress.total and first < progress.done < progress.total:
+                text += f"  {duration((now - began) * (progress.total - progress.done) / (progress.done - first))} left"
+            self.console.print(text)
 
 
 @contextmanager

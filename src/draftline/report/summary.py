@@ -2,13 +2,16 @@
 
 import textwrap
 
-from draftline.evaluate import Evaluation
-from draftline.regenerate import Regeneration
-from draftline.train import TrainResult
+from draftline.evaluate.command import Evaluation
+from draftline.evaluate.local import Score
+from draftline.evaluate.served import Served
+from draftline.regenerate.command import Regeneration
+from draftline.report.words import table
+from draftline.train.command import TrainResult
 
 
 def describe_training(result: TrainResult) -> str:
-    lines = [f"Drafter: {result.drafter}"]
+    lines = [f"Drafter: {result.drafter}", f"Report: {result.report}"]
     if result.acceptance_length is not None:
         lines.append(f"Acceptance length: {result.acceptance_length:.3f}")
     for engine, commands in result.serve_commands.items():
@@ -17,19 +20,45 @@ def describe_training(result: TrainResult) -> str:
 
 
 def describe_evaluation(result: Evaluation) -> str:
-    same = {True: "yes", False: "NO", None: "not compared when sampling"}[result.lossless]
-    if result.lossless is False and result.precision != "fp32":
-        same += f" ({result.precision} rounding can flip a near tie; --precision fp32 tells that from a fault)"
-    return "\n".join(
+    parts = [f"Prompts: {result.prompts:,}"]
+    parts += [_describe_scores(result.drafters)] if result.drafters else []
+    parts += [_describe_served(result.served)] if result.served else []
+    return "\n\n".join(parts)
+
+
+def _describe_scores(scores: list[Score]) -> str:
+    sources = [name if name.isprintable() else ascii(name) for name in scores[0].by_source]
+    rows = [
         [
-            f"Acceptance length: {result.acceptance_length:.3f} "
-            f"({result.tokens:,} tokens in {result.rounds:,} rounds, {result.prompts:,} prompts)",
-            *(f"  {name}: {length:.3f}" for name, length in result.by_source.items() if length is not None),
-            "Accepted by slot: " + " ".join(f"{share:.0%}" for share in result.by_slot),
-            f"Speed-up in this process: {result.speedup:.2f}x (an engine's will differ)",
-            f"Same text as without the drafter: {same}",
+            score.drafter,
+            str(score.block_size),
+            *("-" if one is None else f"{one:.3f}" for one in (score.acceptance_length, *score.by_source.values())),
+            f"{score.speedup:.2f}x",
+            {True: "yes", False: "NO", None: "-"}[score.lossless],
         ]
-    )
+        for score in scores
+    ]
+    lines = [table(["Drafter", "Block", "Acceptance length", *sources, "In-process speed-up", "Same text"], rows), ""]
+    lines += ["Accepted by slot: " + " ".join(f"{share:.0%}" for share in score.by_slot) for score in scores]
+    lines.append("The speed-up is that of a plain loop in this process. --server measures an engine's.")
+    if scores[0].precision != "fp32" and any(score.lossless is False for score in scores):
+        lines.append(f"{scores[0].precision} rounding can flip a near tie; --precision fp32 tells that from a fault.")
+    return "\n".join(lines)
+
+
+def _describe_served(results: list[Served]) -> str:
+    rows = [
+        [
+            str(one.concurrency),
+            f"{one.requests:,}",
+            f"{one.tokens_per_second:,.1f}",
+            f"{one.baseline_tokens_per_second:,.1f}",
+            f"{one.speedup:.2f}x",
+            "-" if one.same_text is None else f"{one.same_text:.0%}",
+        ]
+        for one in results
+    ]
+    return table(["Concurrency", "Requests", "Tokens/s", "Baseline tokens/s", "Served speed-up", "Same text"], rows)
 
 
 def describe_regeneration(result: Regeneration) -> str:

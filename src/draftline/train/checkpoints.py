@@ -21,7 +21,7 @@ from draftline.train.folder import RunFolder
 from draftline.train.optimizer import Optimizer
 
 FORMAT_VERSION = 1
-_KEPT = 3
+NUM_KEPT = 3
 
 
 @dataclass
@@ -64,7 +64,7 @@ def save(run: RunFolder, optimizer: Optimizer, position: Position) -> None:
         shutil.rmtree(draft, ignore_errors=True)  # on a full disk, give the room back
         raise
     if team.index == 0:
-        for step in _saved_steps(run)[_KEPT:]:
+        for step in _saved_steps(run)[NUM_KEPT:]:
             # Renamed first, so that a kill cannot leave half of it under a checkpoint's name.
             shutil.rmtree(_folder(run, step).rename(unfinished(_folder(run, step))))
 

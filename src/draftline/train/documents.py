@@ -7,7 +7,7 @@ from pathlib import Path
 from draftline.config import AnswerOptions, RegenerateConfig, TrainConfig
 from draftline.data.inputs import check_inputs, find_files, is_dataset
 from draftline.data.layouts import Columns
-from draftline.data.prepare import prepare
+from draftline.data.prepare import Prepared, prepare
 from draftline.data.tokenise import Tokeniser
 from draftline.errors import InputError
 from draftline.files import unfinished
@@ -31,8 +31,8 @@ def repeatable_data(config: TrainConfig) -> tuple[str, ...]:
     return tuple(name if is_dataset(name) else str(Path(name).expanduser().absolute()) for name in config.data)
 
 
-def gather_documents(config: TrainConfig, source: Source, max_length: int, folder: RunFolder) -> tuple[Path, str]:
-    """The store, which is a folder in `folder.documents`, and a digest of its content. One process calls this."""
+def gather_documents(config: TrainConfig, source: Source, max_length: int, folder: RunFolder) -> Prepared:
+    """The store is a folder in `folder.documents`. One process calls this."""
     files, chat = find_files(config.data), source.chat.with_options(config.template_variables())
     given = None
     if not config.regenerate:
@@ -40,7 +40,7 @@ def gather_documents(config: TrainConfig, source: Source, max_length: int, folde
         given = prepare(files, Tokeniser(chat, columns, max_length), folder.documents)
         if not given.totals["unanswered"]:
             given.log_counts(max_length)
-            return given.folder, given.digest
+            return given
         log.info(
             f"{given.totals['unanswered']:,} prompts have no answer, so the target's own are used. "
             f"Columns: {'; '.join(given.layouts)}."
@@ -50,8 +50,9 @@ def gather_documents(config: TrainConfig, source: Source, max_length: int, folde
     answers = _answers(config, source, files, max_length, folder)
     prepared = prepare([answers], Tokeniser(chat, Columns(), max_length), folder.documents)
     # The first ledger has the lines of the user's own files.
-    replace(prepared, ledger=(given or prepared).ledger).log_counts(max_length)
-    return prepared.folder, prepared.digest
+    prepared = replace(prepared, ledger=(given or prepared).ledger)
+    prepared.log_counts(max_length)
+    return prepared
 
 
 def _answers(config: TrainConfig, source: Source, files: list[Path], max_length: int, folder: RunFolder) -> Path:

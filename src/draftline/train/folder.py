@@ -4,7 +4,7 @@ import fcntl
 import json
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,9 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.config = self.path / "config.toml"
         self.identity = self.path / "run.json"
+        self.lock = self.path / ".draftline-lock"
+        self.validation = self.path / "validation.json"
+        self.report = self.path / "report.html"
         self.result = self.path / "result.json"
 
     def log_of(self, rank: int) -> Path:
@@ -32,12 +35,11 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[int]:
         """Keep other runs out. Yields the lock's descriptor: it holds until every process that has it is gone."""
-        marker = self.path / ".draftline-lock"
-        if not marker.exists() and not self.identity.exists():
+        if not self.lock.exists() and not self.identity.exists():
             self._check_unused()
         try:
             self.logs.mkdir(parents=True, exist_ok=True)
-            lock = marker.open("a")
+            lock = self.lock.open("a")
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from error
         with lock:
@@ -55,7 +57,8 @@ class RunFolder:
             yield lock.fileno()
 
     def _check_unused(self) -> None:
-        for path in (self.drafter, self.checkpoints, self.documents, self.metrics, self.config, self.result):
+        files = self.metrics, self.config, self.validation, self.report, self.result
+        for path in (self.drafter, self.checkpoints, self.documents, *files):
             if path.exists():
                 raise InputError(
                     f"{self.path} is not a run folder, and a run would overwrite its {path.name}. "
@@ -65,18 +68,19 @@ class RunFolder:
     def has_results(self) -> bool:
         return self.drafter.exists() or any(self.checkpoints.glob("step-*[0-9]"))
 
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Without any row that a kill cut short."""
+        rows = []
+        for line in self.metrics.read_text(errors="replace").splitlines() if self.metrics.exists() else ():
+            with suppress(ValueError, KeyError, TypeError):
+                if (row := json.loads(line))["step"] > 0:
+                    rows.append(row)
+        return rows
+
     def rewind_metrics(self, step: int) -> None:
-        """Drop the rows after `step`, which a resumed run writes again, and any row that a kill cut short."""
-        lines = self.metrics.read_text(errors="replace").splitlines() if self.metrics.exists() else []
-        write_text(self.metrics, "".join(f"{line}\n" for line in lines if 0 < _step_of(line) <= step))
+        """Drop the rows after `step`, which a resumed run writes again."""
+        write_text(self.metrics, "".join(f"{json.dumps(row)}\n" for row in self.read_metrics() if row["step"] <= step))
 
     def add_metrics(self, row: dict[str, Any]) -> None:
         with self.metrics.open("a") as file:
             file.write(json.dumps(row, allow_nan=False) + "\n")
-
-
-def _step_of(line: str) -> int:
-    try:
-        return int(json.loads(line)["step"])
-    except (ValueError, KeyError, TypeError):
-        return 0

@@ -19,7 +19,7 @@ from draftline.target.weights import Weights
 from draftline.train.documents import gather_documents, repeatable_data
 from draftline.train.folder import RunFolder
 from draftline.train.placement import Layout
-from draftline.train.recipe import DEFAULT_EPOCHS, Recipe, choose_recipe, fit_cpu_budget, given_options
+from draftline.train.recipe import DEFAULT_EPOCHS, Recipe, choose_recipe, fit_documents, given_options
 
 FORMAT_VERSION = 1
 
@@ -53,36 +53,36 @@ class Job:
         return cls(config, recipe, from_config(parts["spec"]), layout, parts["documents"])
 
 
-def settle(config: TrainConfig, source: Source, layout: Layout, on_gpu: bool) -> Job:
-    """Call with the run folder locked. When a run resumes, options left open keep the values that it began with."""
+def find_recipe(config: TrainConfig, source: Source, on_gpu: bool) -> tuple[Recipe, DrafterSpec]:
+    """When a run resumes, options left open keep the values that it began with."""
     folder = RunFolder(config.out)
-    earlier = _read_identity(folder)
-    target = Weights(source).fingerprint()
-    if earlier:
+    if earlier := _read_identity(folder):
         recipe, spec = Recipe(**earlier["recipe"]), from_config(earlier["drafter"])
         changed = {name: value for name, value in given_options(config).items() if value != getattr(recipe, name)}
         if changed:
             raise _refusal(
                 folder, ", ".join(f"{flag(n)} was {getattr(recipe, n)} and is {v}" for n, v in changed.items())
             )
-        if target != earlier["target"]:
-            raise _refusal(folder, f"--target {config.target} has other weights than {earlier['target_name']} had")
     else:
-        recipe, spec = choose_recipe(config, source, on_gpu, layout.num_drafters)
+        recipe, spec = choose_recipe(config, source, on_gpu)
     if spec.dflash2 and config.precision == "fp8":
         raise InputError("--precision fp8 is for --architecture dflash only. Train DFlash2 in bf16.")
+    return recipe, spec
 
-    store, data = gather_documents(config, source, recipe.max_length, folder)
+
+def settle(config: TrainConfig, source: Source, layout: Layout, on_gpu: bool) -> Job:
+    """Call with the run folder locked."""
+    folder, (recipe, spec) = RunFolder(config.out), find_recipe(config, source, on_gpu)
+    earlier, target = _read_identity(folder), Weights(source).fingerprint()
+    if earlier and target != earlier["target"]:
+        raise _refusal(folder, f"--target {config.target} has other weights than {earlier['target_name']} had")
+    prepared = gather_documents(config, source, recipe.max_length, folder)
+    store, data = prepared.folder, prepared.digest
     if earlier and data != earlier["data"]:
         shutil.rmtree(store)
         raise _refusal(folder, f"--data gives other documents than {', '.join(earlier['data_names'])} gave")
-    if (longest := int(Documents(store).lengths.max())) > recipe.token_budget:
-        raise InputError(
-            f"A document of {longest:,} tokens does not fit a batch of --token-budget {recipe.token_budget}. "
-            "Raise that, or lower --max-length."
-        )
-    if not (earlier or on_gpu or config.token_budget):
-        recipe = fit_cpu_budget(recipe, Documents(store))
+    recipe = fit_documents(recipe, Documents(store), may_shrink=not (earlier or on_gpu or config.token_budget))
+    recipe = replace(recipe, batches_per_step=recipe.batches_per_step or layout.num_drafters)
     if config.epochs or not recipe.steps:
         batches = recipe.plans(Documents(store))[0].count_batches(config.epochs or DEFAULT_EPOCHS)
         steps = max(1, math.ceil(batches / recipe.batches_per_step))
@@ -107,7 +107,7 @@ def settle(config: TrainConfig, source: Source, layout: Layout, on_gpu: bool) ->
         drafter_ranks=layout.num_drafters,
     )
     identity = {"recipe": asdict(recipe), "drafter": to_config(spec), "target": target, "data": data}
-    names = {"target_name": config.target, "data_names": config.data}
+    names = {"target_name": config.target, "data_names": config.data, "counts": prepared.counts()}
     write_json(folder.identity, {"format_version": FORMAT_VERSION, **identity, **names})
     write_text(folder.config, to_toml(config))
     for other in set(folder.documents.iterdir()) - {store}:

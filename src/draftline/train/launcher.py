@@ -16,6 +16,7 @@ from draftline.errors import InputError, RunError, Stopped
 from draftline.hardware import count_cores
 from draftline.progress import Progress, log
 from draftline.train.job import Job
+from draftline.train.loop import Listener
 from draftline.train.rank import PEER_LOST
 from draftline.train.stopping import StopRequest
 
@@ -24,8 +25,9 @@ _PR_SET_PDEATHSIG = 1
 
 
 class _Child:
-    def __init__(self, job: Job, rank: int, meeting_place: str, lock: int) -> None:
+    def __init__(self, job: Job, rank: int, meeting_place: str, lock: int, listen: Listener) -> None:
         self.name, self.log_path = job.layout.name(rank), job.folder.log_of(rank)
+        self.listen = listen
         self.failure: str | None = None
         self.stopped_by = 0
         self._unread = b""
@@ -56,6 +58,8 @@ class _Child:
         for message in map(json.loads, lines):
             if "progress" in message:
                 log.info(Progress(**message["progress"]))
+            elif "row" in message:
+                self.listen(message["row"], message["is_saved"])
             elif "text" in message:
                 log.log(message["level"], message["text"])
             self.failure = message.get("failure", self.failure)
@@ -69,19 +73,19 @@ class _Child:
         os.close(self.pipe)
 
 
-def launch(job: Job, lock: int) -> None:
+def launch(job: Job, lock: int, listen: Listener) -> None:
     """Run the job to its end, resuming it after a failure as often as allowed. `lock` is the run folder's."""
     allowed = job.config.max_restarts
     for attempt in range(allowed + 1):
         try:
-            return _attempt(job, lock)
+            return _attempt(job, lock, listen)
         except RunError as error:
             if attempt == allowed:
                 raise
             log.warning(f"{error}\nRestart {attempt + 1} of {allowed}.")
 
 
-def _attempt(job: Job, lock: int) -> None:
+def _attempt(job: Job, lock: int, listen: Listener) -> None:
     children: list[_Child] = []
     stop = StopRequest()
     # The ranks find each other through a file, so nothing listens for strangers.
@@ -89,7 +93,7 @@ def _attempt(job: Job, lock: int) -> None:
         Path(meeting_place, "job.json").write_text(job.to_json())
         try:
             for rank in range(job.layout.size):
-                children.append(_Child(job, rank, meeting_place, lock))
+                children.append(_Child(job, rank, meeting_place, lock, listen))
             failed = _supervise(children, stop)
             cause = _root_cause(failed, children) if failed else None
         finally:

@@ -2,29 +2,34 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from draftline.drafter.layout import export
 from draftline.errors import RunError, Stopped
-from draftline.evaluate.walk import walk
+from draftline.files import write_json
 from draftline.hardware import peak_memory, synchronize
 from draftline.progress import advance, log
+from draftline.target.source import Source
 from draftline.train import checkpoints
 from draftline.train.checkpoints import Position
 from draftline.train.exchange import Effort, Feed
-from draftline.train.job import Job
+from draftline.train.job import FORMAT_VERSION, Job
 from draftline.train.optimizer import Optimizer
 from draftline.train.pace import Pace
 from draftline.train.placement import Item, Stream
 from draftline.train.step import Step
 from draftline.train.stopping import StopRequest
+from draftline.train.validation import Validation
 
 _MOST_SKIPPED_IN_A_ROW = 5
 _SECONDS_BETWEEN_CHECKPOINTS = 600
+
+# Is handed each step's row of metrics, and whether a checkpoint has just been saved. Only the lead calls it.
+Listener = Callable[[dict[str, Any], bool], None]
 
 
 class Sums(NamedTuple):
@@ -36,8 +41,6 @@ class Sums(NamedTuple):
     slots: float
     squared_norm: float
     tokens: float
-    walked_tokens: float
-    walked_rounds: float
 
     def figures(self, prefix: str = "") -> dict[str, float | None]:
         """Batches without an anchor have a loss of 0. JSON has no number for one that is not finite."""
@@ -57,6 +60,13 @@ class Loop:
     optimizer: Optimizer
     position: Position
     stop: StopRequest
+    source: Source
+    listen: Listener
+    _latest_length: float = 0.0
+
+    @property
+    def _is_lead(self) -> bool:
+        return self.optimizer.team.index == 0
 
     def run(self) -> None:
         job, position, team = self.job, self.position, self.optimizer.team
@@ -66,33 +76,33 @@ class Loop:
             position.step += 1
             row, tokens = self._train()
             validation, validation_tokens = self._validate()
-            row, tokens, start = row | start | validation, tokens + validation_tokens, {}
             is_due = self._is_checkpoint_due(time.monotonic() - saved_at)
             readings = team.watchdog.seconds_waited, peak_memory(self.step.totals.device), *self.feed.effort()
             table = team.gather([self.stop.signal_number, is_due, *readings])
-            signal_number, is_due = int(table[:, 0].max()), bool(table[0, 1])
+            signal_number = int(table[:, 0].max())
+            is_saving = bool(table[0, 1] or signal_number)
             waited, memory, *effort = table[:, 2:].mean(0).tolist()
-            self._report(row | pace.record(tokens, waited, memory, Effort(*effort)))
-            if position.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
-                raise RunError(
-                    f"The loss or its gradient was not finite in {position.skipped_in_a_row} steps in a row, up to "
-                    f"step {position.step}. Start a new run with a lower --learning-rate, or with --precision fp32."
-                )
-            if is_due or signal_number:
+            row |= start | validation | pace.record(tokens + validation_tokens, waited, memory, Effort(*effort))
+            start = {}
+            self._record(row)
+            self._check_finite()
+            if is_saving:
                 checkpoints.save(job.folder, self.optimizer, position)
                 saved_at = time.monotonic()
                 self._say(f"Saved step {position.step:,}. {pace.describe()}")
+            if self._is_lead:
+                self.listen(row, is_saving)
             if (position.step - first_step) * job.recipe.batches_per_step >= job.layout.size:
                 team.watchdog.started_up()
         self.feed.close()
-        if team.index == 0 and (position.best_step is None or not job.folder.drafter.exists()):
-            export(self.step.drafter, job.folder.drafter)
+        if self._is_lead and (position.best_step is None or not job.folder.drafter.exists()):
+            self._export(None)
         if position.step < job.recipe.steps:
             raise Stopped(signal_number)
 
     def _train(self) -> tuple[dict[str, Any], float]:
         position = self.position
-        sums = self._go_through(self.stream.training(position.step), is_training=True)
+        sums = self._go_through(self.stream.training(position.step))
         rate, norm = self.job.recipe.rate_at(position.step), math.sqrt(sums.squared_norm) / (sums.weight or 1)
         row: dict[str, Any] = {"step": position.step, **sums.figures(), "learning_rate": rate}
         is_finite = math.isfinite(sums.loss) and math.isfinite(norm)
@@ -110,57 +120,77 @@ class Loop:
             self._say(f"Skipped step {position.step}: its loss or gradient is not finite ({position.skipped} so far).")
         return row | {"skipped_steps": position.skipped}, sums.tokens
 
+    def _check_finite(self) -> None:
+        if self.position.skipped_in_a_row >= _MOST_SKIPPED_IN_A_ROW:
+            raise RunError(
+                f"The loss or its gradient was not finite in {self.position.skipped_in_a_row} steps in a row, up to "
+                f"step {self.position.step}. Start a new run with a lower --learning-rate, or with --precision fp32."
+            )
+
     def _validate(self) -> tuple[dict[str, Any], float]:
         """If it is due. The best drafter so far is exported at once."""
-        position, items = self.position, self.stream.validation(self.position.step)
+        position, stream, items = self.position, self.stream, self.stream.validation(self.position.step)
         if not items:
             return {}, 0
-        sums = self._go_through(items, is_training=False)
-        if not sums.walked_rounds:
+        accepted = torch.zeros(len(items), self.job.recipe.token_budget, dtype=torch.int64)
+        sums = self._go_through(items, accepted)
+        self.optimizer.team.add_up(accepted)
+        validation = Validation(list(map(stream.batch, items)), accepted.numpy(), list(map(stream.sources, items)))
+        if (length := validation.acceptance_length) is None:
             return {}, sums.tokens
-        length, drafter = sums.walked_tokens / sums.walked_rounds, self.job.folder.drafter
+        self._latest_length = length
         self._say(f"Step {position.step:,}: acceptance length {length:.3f} on held-out answers.")
-        if self.optimizer.team.index == 0 and (length >= position.best_acceptance_length or not drafter.exists()):
+        if self._is_lead and (length >= position.best_acceptance_length or not self.job.folder.drafter.exists()):
             position.best_step, position.best_acceptance_length = position.step, length
-            export(self.step.drafter, drafter)
+            self._export(validation)
         return sums.figures("validation_") | {"validation_acceptance_length": length}, sums.tokens
 
-    def _go_through(self, items: list[Item], *, is_training: bool) -> Sums:
-        team, tokens, walked = self.optimizer.team, 0, np.zeros(2)
+    def _export(self, validation: Validation | None) -> None:
+        folder = self.job.folder
+        folder.validation.unlink(missing_ok=True)  # it describes the export, whatever moment a kill comes at
+        export(self.step.drafter, folder.drafter)
+        if validation:
+            details = validation.details(self.job.spec.block_size, self.source.chat.template.decode)
+            write_json(folder.validation, {"format_version": FORMAT_VERSION, "step": self.position.step, **details})
+
+    def _go_through(self, items: list[Item], accepted: torch.Tensor | None = None) -> Sums:
+        """Train on this rank's items or, given `accepted`, validate them and fill their rows of it."""
+        team, tokens = self.optimizer.team, 0
         for item in items:
             self.feed.reach(item)
             if self.job.layout.drafter_of(item) == team.ranks[team.index]:
                 batch = self.stream.batch(item)
                 self.feed.fill(item, batch, self.step.features)
-                if is_training:
+                if accepted is None:
                     self.step.run(batch)
                 else:
-                    walked += walk(batch.anchors, self.step.validate(batch))
+                    accepted[item.number, : len(batch.anchors)] = torch.from_numpy(self.step.validate(batch))
                 tokens += batch.num_tokens
                 team.watchdog.progress()
                 if self.job.layout.size > 1:  # so that this rank's own work is not counted as waiting for others
                     synchronize(self.step.totals.device)
         team.gather()
-        squared_norm = self.optimizer.reduce() if is_training else self.step.totals.new_zeros(())
+        squared_norm = self.optimizer.reduce() if accepted is None else self.step.totals.new_zeros(())
         own = torch.cat([self.step.totals, squared_norm[None]]).tolist()
         self.step.totals.zero_()
-        return Sums(*team.gather([*own, tokens, *walked]).sum(0).tolist())
+        return Sums(*team.gather([*own, tokens]).sum(0).tolist())
 
     def _is_checkpoint_due(self, seconds: float) -> bool:
         every, step = self.job.config.checkpoint_every, self.position.step
         return step == self.job.recipe.steps or (step % every == 0 if every else seconds > _SECONDS_BETWEEN_CHECKPOINTS)
 
-    def _report(self, row: dict[str, Any]) -> None:
-        if self.optimizer.team.index == 0:
-            self.job.folder.add_metrics(row)
-            loss = math.nan if row["loss"] is None else row["loss"]
-            advance(
-                "Training",
-                row["step"],
-                self.job.recipe.steps,
-                f"loss {loss:.3f}  {row['tokens_per_second']:,.0f} tokens/s",
-            )
+    def _record(self, row: dict[str, Any]) -> None:
+        if not self._is_lead:
+            return
+        self.job.folder.add_metrics(row)
+        parts = [f"loss {math.nan if row['loss'] is None else row['loss']:.3f}"]
+        if length := self._latest_length or self.position.best_acceptance_length:
+            parts.append(f"acceptance length {length:.3f}")
+        parts.append(f"{row['tokens_per_second']:,.0f} tokens/s")
+        roles = [role for role in ("target", "drafter") if f"{role}_waiting" in row and self.job.layout.size > 1]
+        parts += [f"{role}s wait {row[f'{role}_waiting']:.0%}" for role in roles]
+        advance("Training", row["step"], self.job.recipe.steps, "  ".join(parts))
 
     def _say(self, text: str) -> None:
-        if self.optimizer.team.index == 0:
+        if self._is_lead:
             log.info(text)

@@ -1,15 +1,21 @@
-"""How much of a batch goes through the drafter at a time, and how many layers are recomputed.
+"""What a batch needs in memory, how much of it goes through the drafter at a time, and how many layers are recomputed.
 
 Blocks do not see each other, so they can go forward and backward in several passes against one context. That bounds
 the activations as recomputing does, but costs almost nothing until the passes get small. Recomputing comes last.
 """
 
+import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from draftline.drafter.spec import DrafterSpec
+from draftline.hardware import DTYPES
 from draftline.kernels.head import LOGITS_PER_CHUNK
+from draftline.kernels.rows import FP8_ALIGNMENT
+from draftline.target.tuned import TOKENS_AT_A_TIME
 
 _SLOTS_PER_PASS = (16384, 8192, 4096)  # beyond the first, products get no faster
+_FRAGMENTS = 1.1
 
 
 class Economy(NamedTuple):
@@ -17,33 +23,59 @@ class Economy(NamedTuple):
     num_recomputed: int
 
 
-def activation_bytes(spec: DrafterSpec, token_budget: int, economy: Economy, element_size: int) -> int:
-    """An upper estimate of what a batch needs besides weights, gradients, optimizer state and features."""
-    num_layers, (queries, keys, _) = len(spec.sights), spec.qkv_sizes
-    per_layer = 4 * spec.hidden_size + 4 * queries + 4 * keys + 3 * spec.intermediate_size
-    per_layer += (spec.intermediate_size + 12 * spec.hidden_size) if spec.dflash2 else 0  # autograd keeps more
-    num_held = min(num_layers, num_layers - economy.num_recomputed + 1)
-    per_slot = num_held * per_layer + (2 * economy.num_recomputed + 8) * spec.hidden_size
-    passing = max(
-        economy.slots_per_pass * 4 * spec.intermediate_size + 3 * spec.intermediate_size * spec.hidden_size,
-        min(economy.slots_per_pass * spec.vocab_size, LOGITS_PER_CHUNK["cuda"]) * 5 // 2,
-    )
-    per_token = 5 * spec.hidden_size + 9 * keys * num_layers
-    return element_size * (economy.slots_per_pass * per_slot + passing + token_budget * per_token)
+@dataclass(frozen=True)
+class StepShape:
+    """All that decides the size of a batch's tensors."""
 
+    spec: DrafterSpec
+    token_budget: int
+    num_anchors: int
+    precision: str
+    needs_teacher: bool = False
 
-def target_activation_bytes(spec: DrafterSpec, num_tokens: int, element_size: int) -> int:
-    """For one of the target's layers, whose widths the drafter has copied."""
-    return num_tokens * element_size * (4 * spec.intermediate_size + 10 * spec.hidden_size)
+    @property
+    def element_size(self) -> int:
+        return DTYPES[self.precision].itemsize
 
+    @property
+    def feature_width(self) -> int:
+        return self.spec.feature_size + self.needs_teacher * self.spec.hidden_size
 
-def choose_economy(
-    spec: DrafterSpec, token_budget: int, num_slots: int, element_size: int, free: int | None, recompute: bool | None
-) -> Economy:
-    """The fastest choice that fits into `free` bytes, or the smallest if none does. `recompute` is the user's word."""
-    num_layers = len(spec.sights)
-    choices = [Economy(min(size, num_slots), num_layers if recompute else 0) for size in _SLOTS_PER_PASS]
-    if recompute is None:
-        choices += [Economy(choices[-1].slots_per_pass, count) for count in range(2, num_layers + 1)]
-    fitting = (one for one in choices if free is None or activation_bytes(spec, token_budget, one, element_size) < free)
-    return next(fitting, choices[-1])
+    @property
+    def feature_bytes(self) -> int:
+        return self.token_budget * self.feature_width * self.element_size
+
+    def passes(self, economy: Economy) -> tuple[int, int]:
+        """How many there are, and the blocks in each."""
+        count = math.ceil(self.num_anchors / max(1, economy.slots_per_pass // self.spec.block_size))
+        multiple = FP8_ALIGNMENT if self.precision == "fp8" else 1
+        return count, math.ceil(self.num_anchors / (count * multiple)) * multiple
+
+    def activation_bytes(self, economy: Economy) -> int:
+        """What a batch needs besides weights, gradients, optimizer state and features."""
+        spec, is_fp8, num_blocks = self.spec, self.precision == "fp8", self.passes(economy)[1]
+        hidden, wide, (queries, keys, _) = spec.hidden_size, spec.intermediate_size, spec.qkv_sizes
+        num_layers, num_slots = len(spec.sights), num_blocks * spec.block_size
+        per_layer = 4 * hidden + 3 * queries + 4 * keys + 3 * wide
+        per_layer += is_fp8 * (queries - 2 * hidden - wide) // 2
+        per_layer += (2 * wide + 12 * hidden + 3 * queries) if spec.dflash2 else 0  # autograd keeps more
+        num_held = min(num_layers, num_layers - economy.num_recomputed + 1)
+        per_slot = num_held * per_layer + (2 * economy.num_recomputed + 8) * hidden
+        logits = (num_slots - num_blocks) * spec.vocab_size
+        logits //= math.ceil(logits / LOGITS_PER_CHUNK["cuda"])
+        passing = max(num_slots * 3 * wide + is_fp8 * 3 * wide * hidden, logits * (1 + self.needs_teacher + is_fp8 / 2))
+        per_token = 5 * hidden + 9 * keys * num_layers
+        return int(_FRAGMENTS * self.element_size * (num_slots * per_slot + passing + self.token_budget * per_token))
+
+    def target_activation_bytes(self, longest_document: int) -> int:
+        """For one of the target's layers, whose widths the drafter has copied."""
+        num_tokens = min(self.token_budget, max(TOKENS_AT_A_TIME, longest_document))
+        return num_tokens * self.element_size * (4 * self.spec.intermediate_size + 10 * self.spec.hidden_size)
+
+    def choose_economy(self, free: float | None, recompute: bool | None) -> Economy:
+        """The fastest choice that fits into `free` bytes, or else the smallest. `recompute` is the user's word."""
+        num_layers, num_slots = len(self.spec.sights), self.num_anchors * self.spec.block_size
+        choices = [Economy(min(size, num_slots), num_layers if recompute else 0) for size in _SLOTS_PER_PASS]
+        if recompute is None:
+            choices += [Economy(choices[-1].slots_per_pass, count) for count in range(2, num_layers + 1)]
+        return next((one for one in choices if free is None or self.activation_bytes(one) < free), choices[-1])

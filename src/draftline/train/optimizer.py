@@ -24,7 +24,7 @@ _BETAS = (0.9, 0.95)
 _WEIGHT_DECAY = {"undecayed": 0.0, "decayed": 0.01, "muon": 0.1}
 _MOMENTUM = 0.95
 _MUON_RMS = 0.2  # that of a typical AdamW update, so that one learning rate serves both
-_ELEMENTS_PER_STACK = 1 << 28
+ELEMENTS_PER_STACK = 1 << 28
 
 
 def assign_owners(sizes: dict[str, int], num_owners: int) -> list[list[str]]:
@@ -35,7 +35,7 @@ def assign_owners(sizes: dict[str, int], num_owners: int) -> list[list[str]]:
     return shares
 
 
-def _treatment(name: str, parameter: Tensor, kind: str) -> str:
+def treatment_of(name: str, parameter: Tensor, kind: str) -> str:
     """Norms, convolution kernels and codebooks are no linear maps."""
     if parameter.ndim != 2 or not name.endswith(".weight"):
         return "undecayed"
@@ -48,7 +48,7 @@ class Optimizer:
         self.team, self.num_updates = team, 0
         self._parameters = parameters = dict(drafter.named_parameters())
         self._sizes = {name: -(-value.numel() // _ALIGNMENT) * _ALIGNMENT for name, value in parameters.items()}
-        treatments = {name: _treatment(name, value, kind) for name, value in parameters.items()}
+        treatments = {name: treatment_of(name, value, kind) for name, value in parameters.items()}
 
         def group(name: str) -> tuple[int, str]:
             role = re.sub(r"^layers\.\d+", "", name) if treatments[name] == "muon" else ""
@@ -150,7 +150,7 @@ class Optimizer:
                 flat.view(-1, size)[:, : like.numel()].unflatten(1, shape) for flat in (master.mul_(kept), gradient)
             ]
             for masters, ahead in zip(
-                *(stack.split(max(1, _ELEMENTS_PER_STACK // size)) for stack in stacks), strict=True
+                *(stack.split(max(1, ELEMENTS_PER_STACK // size)) for stack in stacks), strict=True
             ):
                 direction = orthogonalise(ahead.flatten(0, 1), weights.dtype).unflatten(0, ahead.shape[:2])
                 masters.addcmul_(direction, step, value=max(shape[1:]) ** 0.5)

@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from draftline.config import TrainConfig
 from draftline.data.plan import Batch
 from draftline.data.store import Documents
-from draftline.errors import InputError
 from draftline.train.recipe import Recipe
 
 _VALIDATION_TOKENS = 32768
@@ -46,18 +44,6 @@ class Layout:
         return self.num_targets + item.serial % self.num_drafters
 
 
-def choose_layout(config: TrainConfig, num_gpus: int, num_processes: int | None) -> Layout:
-    """`num_processes` is given when torchrun has started them already."""
-    num_targets = config.target_ranks or 0
-    layout = Layout(num_targets, config.drafter_ranks or max(1, (num_processes or num_gpus) - num_targets))
-    if num_processes not in (None, layout.size):
-        raise InputError(
-            f"torchrun started {num_processes} processes, but --target-ranks {layout.num_targets} and "
-            f"--drafter-ranks {layout.num_drafters} make {layout.size}. Change one side to match."
-        )
-    return layout
-
-
 class Item(NamedTuple):
     """One batch in the stream of work."""
 
@@ -70,13 +56,17 @@ class Stream:
     """Each step's training batches, now and then followed by the validation batches."""
 
     def __init__(self, recipe: Recipe, documents: Documents, validate_every: int) -> None:
-        self.recipe, self.validate_every = recipe, validate_every
+        self.recipe, self.documents, self.validate_every = recipe, documents, validate_every
         self._training, self._validation = recipe.plans(documents)
         most = min(_MOST_VALIDATION_BATCHES, math.ceil(_VALIDATION_TOKENS / recipe.token_budget))
         self.num_validation_batches = min(self._validation.count_batches(1), most)
 
     def batch(self, item: Item) -> Batch:
         return (self._validation if item.is_validation else self._training).batch(item.number)
+
+    def sources(self, item: Item) -> list[str]:
+        """Of a validation batch's documents."""
+        return self.documents.sources(self._validation.epoch(0)[item.number])
 
     def training(self, step: int) -> list[Item]:
         """Steps count from 1. Step 0 has no batches, but a seeded drafter is validated there."""

@@ -21,6 +21,7 @@ from draftline.errors import InputError, RunError, Stopped, exit_status
 from draftline.progress import Progress, log, quieten_libraries
 from draftline.train.folder import RunFolder
 from draftline.train.job import Job
+from draftline.train.loop import Listener
 from draftline.train.network import FOREVER, Network, connect, fresh_store, use_own_gpu
 from draftline.train.placement import Layout
 from draftline.train.roles import play_role, shortages_explained
@@ -68,9 +69,9 @@ class Rank:
             store = fresh_store(store, self.rank, self.layout.size)
         return connect(store, self.rank, self.layout, on_gpu, self.watchdog, self.give_up), store
 
-    def play(self, job: Job, network: Network) -> None:
+    def play(self, job: Job, network: Network, listen: Listener) -> None:
         try:
-            play_role(job, network)
+            play_role(job, network, listen)
         except Stopped:
             network.leave()
             raise
@@ -122,7 +123,8 @@ def main() -> NoReturn:
     on_gpu = job.config.device != "cpu" and torch.cuda.is_available()
     try:
         with rank.guarded(job.config.timeout):
-            rank.play(job, rank.join(dist.FileStore(f"{meeting_place}/store", -1), on_gpu)[0])
+            network = rank.join(dist.FileStore(f"{meeting_place}/store", -1), on_gpu)[0]
+            rank.play(job, network, lambda row, is_saved: forward.send(row=row, is_saved=is_saved))
     except Stopped as stopped:
         forward.send(stopped=stopped.signal_number)
     except BaseException as error:

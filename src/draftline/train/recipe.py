@@ -28,7 +28,7 @@ class Recipe:
     learning_rate: float
     token_budget: int
     anchors: int
-    batches_per_step: int
+    batches_per_step: int  # 0 until the layout is known
     max_length: int
     layers: int
     block_size: int
@@ -70,7 +70,7 @@ def given_options(config: TrainConfig) -> dict[str, Any]:
     return {name: value for name, value in values.items() if value is not None}
 
 
-def choose_recipe(config: TrainConfig, source: Source, on_gpu: bool, num_drafters: int) -> tuple[Recipe, DrafterSpec]:
+def choose_recipe(config: TrainConfig, source: Source, on_gpu: bool) -> tuple[Recipe, DrafterSpec]:
     """A CPU gets a small drafter and small batches, so that a few hundred steps take minutes and still teach it."""
     hidden_size = source.text.hidden_size
     usual_budget, tokens_per_anchor = (16384, 8) if hidden_size >= 2048 else (4096, 4)
@@ -81,7 +81,7 @@ def choose_recipe(config: TrainConfig, source: Source, on_gpu: bool, num_drafter
         "learning_rate": _usual_rate(config.optimizer or "muon", hidden_size),
         "token_budget": budget,
         "anchors": max(1, budget // tokens_per_anchor) if on_gpu else min(budget, 64),
-        "batches_per_step": num_drafters,
+        "batches_per_step": 0,
         "max_length": min(budget, positions),
         "layers": 5 if on_gpu else 2,
         "block_size": 16 if on_gpu else 8,
@@ -123,10 +123,15 @@ def _usual_rate(optimizer: str, hidden_size: int) -> float:
     return float(f"{rate:.0e}")
 
 
-def fit_cpu_budget(recipe: Recipe, documents: Documents) -> Recipe:
-    """On a CPU many small steps teach more than a few large ones, in the same time."""
-    budget = max(_CPU_BUDGETS[0], int(documents.lengths.max()), recipe.anchors, recipe.block_size)
-    return replace(recipe, token_budget=min(budget, recipe.token_budget))
+def fit_documents(recipe: Recipe, documents: Documents, may_shrink: bool) -> Recipe:
+    """`may_shrink` is for a CPU, where many small steps teach more than a few large ones in the same time."""
+    if (longest := int(documents.lengths.max())) > recipe.token_budget:
+        raise InputError(
+            f"A document of {longest:,} tokens does not fit a batch of --token-budget {recipe.token_budget}. "
+            "Raise that, or lower --max-length."
+        )
+    least = max(_CPU_BUDGETS[0], longest, recipe.anchors, recipe.block_size)
+    return replace(recipe, token_budget=min(least, recipe.token_budget)) if may_shrink else recipe
 
 
 def _architecture(spec: DrafterSpec) -> str:

@@ -20,13 +20,11 @@ from draftline.progress import log
 from draftline.target.features import Target, load_target
 from draftline.target.preflight import probe_batch
 from draftline.target.source import Source
-from draftline.target.tuned import TOKENS_AT_A_TIME
 from draftline.target.weights import Borrowed, Weights
 from draftline.train import checkpoints
 from draftline.train.exchange import Exchange, Feed, LocalFeed
 from draftline.train.job import Job
-from draftline.train.loop import Loop
-from draftline.train.memory import target_activation_bytes
+from draftline.train.loop import Listener, Loop
 from draftline.train.network import Network
 from draftline.train.optimizer import Optimizer
 from draftline.train.placement import Stream
@@ -34,7 +32,7 @@ from draftline.train.step import Step, StepOptions
 from draftline.train.stopping import StopRequest
 
 
-def play_role(job: Job, network: Network) -> None:
+def play_role(job: Job, network: Network, listen: Listener) -> None:
     config, layout, stop = job.config, job.layout, StopRequest()
     device, dtype = pick_device(config.device), DTYPES[str(config.precision)]
     documents, source = Documents(Path(job.documents)), Source.open(config)
@@ -62,7 +60,7 @@ def play_role(job: Job, network: Network) -> None:
         feed: Feed = exchange() if layout.num_targets else LocalFeed(target(), device)
         step, optimizer, position = _build_drafter(job, network, steps_done, Weights(source).borrow(dtype), documents)
     with stop.listening():
-        Loop(job, stream, feed, step, optimizer, position, stop).run()
+        Loop(job, stream, feed, step, optimizer, position, stop, source, listen).run()
 
 
 def _build_drafter(
@@ -80,7 +78,6 @@ def _build_drafter(
         optimizer.start(seeded | start_values(missing, borrowed.head, job.recipe.seed))
     if is_lead:
         check_export(drafter, job.folder.checkpoints / "preflight.partial")
-    at_a_time = min(job.recipe.token_budget, max(TOKENS_AT_A_TIME, int(documents.lengths.max())))
     options = StepOptions(
         token_budget=job.recipe.token_budget,
         num_anchors=job.recipe.anchors,
@@ -89,9 +86,7 @@ def _build_drafter(
         loss=job.recipe.loss_options,
         fp8=config.precision == "fp8",
         eager=config.eager,
-        spare_memory=0
-        if job.layout.num_targets
-        else target_activation_bytes(job.spec, at_a_time, borrowed.head.element_size()),
+        is_colocated=not job.layout.num_targets,
         gradient_checkpointing=config.gradient_checkpointing,
     )
     step = Step(drafter, borrowed, optimizer.gradients, options)

@@ -5,9 +5,9 @@ from pathlib import Path
 from draftline.data.plan import split
 from draftline.data.store import Documents
 from draftline.drafter import layout
-from draftline.evaluate.command import decoding_precision
 from draftline.evaluate.decode import Answer, Sampler, decode
 from draftline.evaluate.figures import acceptance_length
+from draftline.evaluate.local import decoding_precision
 from draftline.hardware import DTYPES, pick_device
 from draftline.kernels.compiling import LOCK
 from draftline.progress import advance, log

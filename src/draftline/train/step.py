@@ -15,13 +15,12 @@ from draftline.drafter.model import Drafter
 from draftline.drafter.objective import LossOptions, Objective
 from draftline.drafter.plain import PlainDrafter
 from draftline.drafter.spec import Sight
-from draftline.hardware import free_memory
+from draftline.hardware import free_memory, usable
 from draftline.kernels.block_attention import Attend, FlexAttention, PerBlockAttention, flex_kernel
 from draftline.kernels.compiling import LOCK, capture, compile_fixed, upload
-from draftline.kernels.rows import FP8_ALIGNMENT
 from draftline.kernels.span_attention import SpanAttention
 from draftline.target.weights import Borrowed
-from draftline.train.memory import Economy, choose_economy
+from draftline.train.memory import Economy, StepShape
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class StepOptions:
     fp8: bool = False
     eager: bool = False
     gradient_checkpointing: bool | None = None
-    spare_memory: int = 0  # bytes to leave for a target in the same process
+    is_colocated: bool = False  # a target in the same process needs room for its work
     economy: Economy | None = None  # by default, from the free memory
 
 
@@ -47,8 +46,9 @@ class Step:
         """`gradients` are fp32, by the names of the drafter's parameters, and are left at zero."""
         self.drafter, self.options, self.embedding = drafter, options, borrowed.embedding
         spec, like = drafter.spec, drafter.fc.weight.detach()
-        width = spec.feature_size + options.loss.needs_teacher * spec.hidden_size
-        self.features = like.new_zeros(options.token_budget, width)  # the caller fills this
+        precision = "fp8" if options.fp8 else "fp32" if like.dtype == torch.float32 else "bf16"
+        self.shape = StepShape(spec, options.token_budget, options.num_anchors, precision, options.loss.needs_teacher)
+        self.features = like.new_zeros(options.token_budget, self.shape.feature_width)  # the caller fills this
         self.totals = like.new_zeros(4, dtype=torch.float32)  # as `Outcome.figures`
         self._positions = like.new_zeros(options.token_budget, dtype=torch.int64)
         with LOCK:
@@ -59,9 +59,7 @@ class Step:
             self._model = kind(drafter, gradients, mask, objective, self.economy.num_recomputed)
             self._flex = compile_fixed(flex_kernel) if options.attention == "flex" else flex_kernel
 
-            self._num_passes = -(-options.num_anchors // max(1, self.economy.slots_per_pass // spec.block_size))
-            multiple = FP8_ALIGNMENT if options.fp8 else 1
-            self._pass_size = -(-options.num_anchors // (self._num_passes * multiple)) * multiple
+            self._num_passes, self._pass_size = self.shape.passes(self.economy)
             empty = self._make_blocks(assemble([], options.token_budget))
             self._blocks = Blocks(*(tensor.to(like.device) for tensor in empty))
             self._accepted = torch.zeros_like(self._blocks.anchors)
@@ -105,14 +103,11 @@ class Step:
                 self._compute(num_passes, backward)
 
     def _choose_economy(self) -> Economy:
-        options, spec, element_size = self.options, self.drafter.spec, self.features.element_size()
-        free = free_memory(self.features.device)
+        options, free = self.options, free_memory(self.features.device)
         if free is not None:
-            free -= options.spare_memory + options.fp8 * sum(
-                parameter.numel() for parameter in self.drafter.parameters()
-            )
-        num_slots = options.num_anchors * spec.block_size
-        return choose_economy(spec, options.token_budget, num_slots, element_size, free, options.gradient_checkpointing)
+            free -= options.is_colocated * self.shape.target_activation_bytes(options.longest_document)
+            free = usable(free - options.fp8 * sum(parameter.numel() for parameter in self.drafter.parameters()))
+        return self.shape.choose_economy(free, options.gradient_checkpointing)
 
     def _make_blocks(self, batch: Batch) -> Blocks:
         return make_blocks(batch, self._num_passes * self._pass_size, self.drafter.spec.block_size, self.embedding)

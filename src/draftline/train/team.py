@@ -43,10 +43,14 @@ class Team:
         """Every rank's `values`, as float64 [ranks, values] on the host. Also a barrier."""
         table = torch.zeros(self.size, len(values), dtype=torch.float64)
         table[self.index] = torch.tensor(values, dtype=torch.float64)
+        return self.add_up(table)
+
+    def add_up(self, tensor: Tensor) -> Tensor:
+        """Sum a tensor on the host over all ranks, in place."""
         if self.size > 1:
             with self.waiting():
-                dist.all_reduce(table, group=self.control)
-        return table
+                dist.all_reduce(tensor, group=self.control)
+        return tensor
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

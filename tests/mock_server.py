@@ -24,6 +24,15 @@ class Mock(ThreadingHTTPServer):
         self.bodies, self.attempts = [], Counter()
         self.lock, self.released = threading.Lock(), threading.Event()
 
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *error):
+        self.released.set()
+        self.shutdown()
+        self.server_close()
+
     def handle_error(self, request, address):
         pass  # a client that has given up
 

@@ -1,0 +1,188 @@
+"""`draftline plan`: what `train` would need and take, from the target's config and the data. No weights are read."""
+
+import math
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from draftline.cards import CARDS
+from draftline.config import PlanConfig
+from draftline.data.inputs import check_inputs, find_files
+from draftline.data.layouts import Columns
+from draftline.data.prepare import prepare
+from draftline.data.store import Documents
+from draftline.data.tokenise import Tokeniser
+from draftline.files import free_disk
+from draftline.hardware import pick_device
+from draftline.kernels.speed import measure_card
+from draftline.target.features import check_servable
+from draftline.target.source import Source
+from draftline.train.estimate import Batches, Cluster, Estimate, Estimator, recommend
+from draftline.train.precision import with_hardware_defaults
+from draftline.train.recipe import DEFAULT_EPOCHS, Recipe, choose_recipe, fit_documents
+
+_USUAL_CARD = "h100"
+_USUAL_ANSWER = 1024  # tokens
+_GIB = 2**30
+
+
+@dataclass(frozen=True)
+class LayoutForecast:
+    target_ranks: int  # 0 is the colocated layout
+    drafter_ranks: int
+    target_memory_gib: float | None  # of one rank; None when colocated, where the drafter's figure holds both
+    drafter_memory_gib: float
+    fits: bool
+    steps: int
+    step_seconds: float
+    tokens_per_second: float
+    hours: float
+    gpu_hours: float
+
+
+@dataclass(frozen=True)
+class Forecast:
+    card: str
+    card_memory_gib: float
+    card_tflops: dict[str, float]
+    is_measured: bool  # the card's speed was measured just now, and is not its nominal one
+    gpus: int  # 0 on a CPU
+    nodes: int
+    is_projection: bool  # over several nodes
+    precision: str
+    target_precision: str
+    drafter_weights: int
+    tokens: int  # in the data, with the answers that are yet to be written
+    epochs: float
+    disk_gib: dict[str, float]
+    layouts: list[LayoutForecast]
+    recommended: LayoutForecast | None  # None if nothing fits
+    notes: list[str]
+
+
+class _Data(NamedTuple):
+    tokens: int
+    num_batches: int  # in the whole run, unless --steps is given
+    batches_per_epoch: int
+    batches: Batches
+
+
+def plan(config: PlanConfig) -> Forecast:
+    check_inputs(config.data)
+    notes: list[str] = []
+    source = Source.open(config)
+    cluster, is_measured = _find_cluster(config, notes)
+    card = cluster.card
+    check_servable(source, card.is_gpu and is_measured)
+    settled = with_hardware_defaults(config, source, card)
+    recipe, spec = choose_recipe(settled, source, card.is_gpu)
+    recipe, data = _read_data(config, source, recipe, card.is_gpu, notes)
+    estimator = Estimator(settled, source, recipe, spec, cluster, data.batches)
+    allowed = estimator.candidates()
+    best, size = recommend(allowed), allowed[0].layout.size
+    if best is None:
+        notes.insert(0, estimator.shortfall(allowed))
+    estimates = estimator.all_layouts(size) if card.is_gpu else allowed
+    layouts = {one.layout: _forecast(one, config, data, card.is_gpu) for one in estimates}
+    if best and (fastest := recommend(estimates)) and fastest.batches_per_second > 1.1 * best.batches_per_second:
+        notes.append("The rank counts that were given are not the fastest. Without them, `train` chooses.")
+    disk = {"documents": 5 * data.tokens, **estimator.disk_bytes()}
+    if (free := free_disk(Path(config.out).expanduser().absolute())) < sum(disk.values()):
+        notes.append(f"The run folder takes {sum(disk.values()) / _GIB:.1f} GiB, and {free / _GIB:.1f} are free there.")
+    disk["target"] = estimator.target.stored_bytes
+    nodes = math.ceil(size / cluster.devices_per_node)
+    if nodes > 1:
+        notes.append(f"A projection: {nodes} nodes, each with {config.network_gbps:g} Gbit/s to the others.")
+    elif card.is_gpu and size > 1:
+        notes.append("Speed across several GPUs is worked out from one card's and from the link's nominal bandwidth.")
+    return Forecast(
+        card=card.name,
+        card_memory_gib=round(card.memory / _GIB, 1),
+        card_tflops=card.tflops,
+        is_measured=is_measured,
+        gpus=size * card.is_gpu,
+        nodes=nodes,
+        is_projection=nodes > 1,
+        precision=str(settled.precision),
+        target_precision=str(settled.target_precision),
+        drafter_weights=estimator.drafter.census.num_weights,
+        tokens=data.tokens,
+        epochs=_epochs(config, data, best or allowed[0]),
+        disk_gib={name: _figure(count / _GIB) for name, count in (disk | {"total": sum(disk.values())}).items()},
+        layouts=list(layouts.values()),
+        recommended=layouts[best.layout] if best else None,
+        notes=notes,
+    )
+
+
+def _find_cluster(config: PlanConfig, notes: list[str]) -> tuple[Cluster, bool]:
+    """And whether its card was measured."""
+    name, num_present = config.card, 0 if config.device == "cpu" else torch.cuda.device_count()
+    if not name and not num_present and (config.gpus or config.device == "cuda"):
+        name = _USUAL_CARD
+        notes.append(f"There is no GPU here, so this is for an {name}. --card names another.")
+    card = CARDS[name.lower()] if name else measure_card(pick_device(config.device))
+    count = config.gpus or max(1, num_present)
+    per_node = config.gpus_per_node if card.is_gpu else (config.target_ranks or 0) + (config.drafter_ranks or 1)
+    return Cluster(card, count, per_node, config.network_gbps * 1e9 / 8), not name
+
+
+def _read_data(
+    config: PlanConfig, source: Source, recipe: Recipe, on_gpu: bool, notes: list[str]
+) -> tuple[Recipe, _Data]:
+    chat = source.chat.with_options(config.template_variables())
+    columns = Columns(config.prompt_column, config.answer_column, ignores_answers=config.regenerate)
+    epochs = config.epochs or DEFAULT_EPOCHS
+    with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
+        prepared = prepare(find_files(config.data), Tokeniser(chat, columns, recipe.max_length), Path(scratch))
+        documents = Documents(prepared.folder)
+        recipe = fit_documents(recipe, documents, may_shrink=not (on_gpu or config.token_budget))
+        training, lengths = recipe.plans(documents)[0], documents.lengths.astype(np.int64)
+        num_batches, per_epoch = training.count_batches(epochs), training.count_batches(1)
+    num_unanswered, supervised = prepared.totals["unanswered"], prepared.totals["supervised_tokens"]
+    if num_unanswered:
+        answer = min(config.max_new_tokens or (_USUAL_ANSWER if on_gpu else 256), _USUAL_ANSWER, recipe.max_length)
+        notes.append(
+            f"The target has {num_unanswered:,} answers to write first. They are taken to be {answer:,} tokens long "
+            "(a lower --max-new-tokens changes that), and the time to write them is not counted."
+        )
+        lengths = np.minimum(lengths + answer * num_unanswered // len(lengths), recipe.max_length)
+        supervised += int(lengths.sum()) - prepared.totals["tokens"]
+        per_epoch = max(per_epoch, math.ceil(lengths.sum() / recipe.token_budget))
+        num_batches = math.ceil(epochs * per_epoch)
+    context = float((lengths * lengths).sum() / lengths.sum() / 2)
+    batches = Batches(max(1, supervised / per_epoch), context, int(lengths.max()))
+    return recipe, _Data(int(lengths.sum()), num_batches, per_epoch, batches)
+
+
+def _steps(config: PlanConfig, data: _Data, estimate: Estimate) -> int:
+    return config.steps or max(1, math.ceil(data.num_batches / estimate.batches_per_step))
+
+
+def _epochs(config: PlanConfig, data: _Data, estimate: Estimate) -> float:
+    return round(_steps(config, data, estimate) * estimate.batches_per_step / data.batches_per_epoch, 2)
+
+
+def _forecast(estimate: Estimate, config: PlanConfig, data: _Data, on_gpu: bool) -> LayoutForecast:
+    layout, steps = estimate.layout, _steps(config, data, estimate)
+    hours = steps * estimate.step_seconds / 3600
+    return LayoutForecast(
+        target_ranks=layout.num_targets,
+        drafter_ranks=layout.num_drafters,
+        target_memory_gib=_figure(estimate.target_bytes / _GIB) if layout.num_targets else None,
+        drafter_memory_gib=_figure(estimate.drafter_bytes / _GIB),
+        fits=estimate.fits,
+        steps=steps,
+        step_seconds=_figure(estimate.step_seconds),
+        tokens_per_second=_figure(estimate.batches_per_second * data.tokens / data.batches_per_epoch),
+        hours=_figure(hours),
+        gpu_hours=_figure(hours * layout.size * on_gpu),
+    )
+
+
+def _figure(value: float) -> float:
+    return float(f"{value:.3g}")
