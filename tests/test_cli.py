@@ -36,6 +36,13 @@ def test_bad_input_gets_one_message_and_writes_nothing(line, cause, capsys, tmp_
     assert [path.name for path in tmp_path.iterdir()] == ["a.jsonl"]
 
 
+def test_a_misspelt_key_or_extra_flag_suggests_the_right_one(tmp_path, capsys):
+    (tmp_path / "run.toml").write_text("token_budgit = 8\n")
+    assert main(["plan", "--config", str(tmp_path / "run.toml")]) == main(["plan", "--jsno"]) == 2
+    errors = capsys.readouterr().err
+    assert "Did you mean `token_budget`?" in errors and "Did you mean --json?" in errors
+
+
 def test_flags_override_the_config_file(tmp_path):
     (tmp_path / "run.toml").write_text('target = "model"\ndata = ["a"]\nout = "run"\nepochs = 2\nprompt-column = "q"\n')
     config, _ = parse(["train", "--config", str(tmp_path / "run.toml"), "--steps", "5", "--data", "b", "c"])

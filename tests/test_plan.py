@@ -56,7 +56,7 @@ def test_roles_are_split_only_when_they_do_not_fit_together(large):
 def test_many_nodes_are_a_projection_that_counts_the_network(large):
     options = read_toml(EXAMPLE, PlanConfig) | large | {"target_ranks": 10, "drafter_ranks": 6, "card": "h100"}
     fast, slow = (plan(PlanConfig(**options, network_gbps=rate)) for rate in (3200, 25))
-    assert fast.is_projection and fast.nodes == 2 and "projection" in fast.notes[-1]
+    assert fast.is_projection and fast.nodes == 2 and "A projection: 2 nodes" in " ".join(fast.notes)
     assert slow.recommended.step_seconds > 2 * fast.recommended.step_seconds
     within = (plan(PlanConfig(**options, network_gbps=rate, gpus_per_node=16)) for rate in (3200, 25))
     assert len({one.recommended.step_seconds for one in within}) == 1

@@ -68,6 +68,7 @@ class _Data(NamedTuple):
     tokens: int
     num_batches: int  # in the whole run, unless --steps is given
     batches_per_epoch: int
+    tokens_per_batch: float
     batches: Batches
 
 
@@ -84,21 +85,14 @@ def plan(config: PlanConfig) -> Forecast:
     estimator = Estimator(settled, source, recipe, spec, cluster, data.batches)
     allowed = estimator.candidates()
     best, size = recommend(allowed), allowed[0].layout.size
-    if best is None:
-        notes.insert(0, estimator.shortfall(allowed))
     estimates = estimator.all_layouts(size) if card.is_gpu else allowed
     layouts = {one.layout: _forecast(one, config, data, card.is_gpu) for one in estimates}
-    if best and (fastest := recommend(estimates)) and fastest.batches_per_second > 1.1 * best.batches_per_second:
-        notes.append("The rank counts that were given are not the fastest. Without them, `train` chooses.")
+    nodes = math.ceil(size / cluster.devices_per_node)
+    notes = [estimator.shortfall(allowed)] * (best is None) + notes + _remarks(config, estimates, best, nodes)
     disk = {"documents": 5 * data.tokens, **estimator.disk_bytes()}
     if (free := free_disk(Path(config.out).expanduser().absolute())) < sum(disk.values()):
         notes.append(f"The run folder takes {sum(disk.values()) / _GIB:.1f} GiB, and {free / _GIB:.1f} are free there.")
     disk["target"] = estimator.target.stored_bytes
-    nodes = math.ceil(size / cluster.devices_per_node)
-    if nodes > 1:
-        notes.append(f"A projection: {nodes} nodes, each with {config.network_gbps:g} Gbit/s to the others.")
-    elif card.is_gpu and size > 1:
-        notes.append("Speed across several GPUs is worked out from one card's and from the link's nominal bandwidth.")
     return Forecast(
         card=card.name,
         card_memory_gib=round(card.memory / _GIB, 1),
@@ -117,6 +111,19 @@ def plan(config: PlanConfig) -> Forecast:
         recommended=layouts[best.layout] if best else None,
         notes=notes,
     )
+
+
+def _remarks(config: PlanConfig, estimates: list[Estimate], best: Estimate | None, nodes: int) -> list[str]:
+    remarks, fastest = [], recommend(estimates)
+    if fastest and fastest.batches_per_second > 1.1 * (best.batches_per_second if best else 0):
+        remarks.append("Other rank counts than those given would do better. Without any, `train` chooses.")
+    if config.batches_per_step and config.batches_per_step < estimates[0].layout.size:
+        remarks.append(f"With --batches-per-step {config.batches_per_step}, any more drafter ranks than that idle.")
+    if nodes > 1:
+        remarks.append(f"A projection: {nodes} nodes, each with {config.network_gbps:g} Gbit/s to the others.")
+    elif len(estimates) > 1:
+        remarks.append("Speed across several GPUs is worked out from one card's and from the link's nominal bandwidth.")
+    return remarks
 
 
 def _find_cluster(config: PlanConfig, notes: list[str]) -> tuple[Cluster, bool]:
@@ -154,9 +161,10 @@ def _read_data(
         supervised += int(lengths.sum()) - prepared.totals["tokens"]
         per_epoch = max(per_epoch, math.ceil(lengths.sum() / recipe.token_budget))
         num_batches = math.ceil(epochs * per_epoch)
+    fill = float(lengths[training.numbers].sum() / per_epoch)
     context = float((lengths * lengths).sum() / lengths.sum() / 2)
     batches = Batches(max(1, supervised / per_epoch), context, int(lengths.max()))
-    return recipe, _Data(int(lengths.sum()), num_batches, per_epoch, batches)
+    return recipe, _Data(int(lengths.sum()), num_batches, per_epoch, fill, batches)
 
 
 def _steps(config: PlanConfig, data: _Data, estimate: Estimate) -> int:
@@ -178,7 +186,7 @@ def _forecast(estimate: Estimate, config: PlanConfig, data: _Data, on_gpu: bool)
         fits=estimate.fits,
         steps=steps,
         step_seconds=_figure(estimate.step_seconds),
-        tokens_per_second=_figure(estimate.batches_per_second * data.tokens / data.batches_per_epoch),
+        tokens_per_second=_figure(estimate.batches_per_second * data.tokens_per_batch),
         hours=_figure(hours),
         gpu_hours=_figure(hours * layout.size * on_gpu),
     )

@@ -227,7 +227,7 @@ FIELDS = st.dictionaries(WORDS, VALUES, max_size=2)
 def test_any_record_gives_documents_or_a_reason(top, first, second, is_chat):
     record = {"messages": [user("Q") | first, assistant("A") | second]} if is_chat else {"prompt": "Q"} | first
     try:
-        result, _ = Tokeniser(chat_for("qwen3"), Columns(), 500).tokenise(json.dumps(record | top))
+        result, *_ = Tokeniser(chat_for("qwen3"), Columns(), 500).tokenise(json.dumps(record | top))
     except Unusable as fault:
         assert fault.reason
     else:

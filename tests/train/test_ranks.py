@@ -113,6 +113,7 @@ def test_layouts_agree(flags, alone, tmp_path, split):
     assert main([*flags, f"--out={tmp_path}", *ranks(*split)]) == 0
     assert_learns_alike(tmp_path, alone)
     last = read_metrics(tmp_path)[-1]
+    assert last["validation_acceptance_length"] == alone[-1]["validation_acceptance_length"]
     assert last["drafter_tokens_per_second"] > 0 and ("target_waiting" in last) == (split[0] > 0)
 
 
@@ -126,6 +127,7 @@ def test_five_and_three_agree_stop_on_a_signal_and_resume_as_one(flags, alone, s
     status, errors = running.finish()
     saved = len(read_losses(running.folder))
     assert status == 130 and "Traceback" not in errors and saved < STEPS
+    assert f"Step {saved} of {STEPS}" in (running.folder / "report.html").read_text() and "targets wait" in errors
     assert max((running.folder / "checkpoints").iterdir()).name == f"step-{saved:08}"
     assert main([*flags, f"--out={running.folder}"]) == 0
     assert_learns_alike(running.folder, alone)

@@ -33,9 +33,10 @@ def test_walking_jumps_over_accepted_drafts_and_restarts_at_each_answer():
 
 @pytest.mark.parametrize("architecture", ["dflash", "dflash2"])
 def test_a_seeded_run_starts_where_its_seed_ended_and_improves(run, tmp_path, target, architecture):
-    first = run("first", steps=40, learning_rate=0.01)
+    usual = {"data": tiny.write_jsonl(tmp_path / "more.jsonl", tiny.conversations(600)), "learning_rate": 0.01}
+    first = run("first", steps=30, **usual)
     ended = read_metrics(tmp_path / "first")[-1]
-    second = run(init_from=first.drafter, architecture=architecture, layers=None, steps=60, learning_rate=0.01)
+    second = run(init_from=first.drafter, architecture=architecture, layers=None, steps=60, **usual)
     rows = read_metrics(tmp_path / "run")
     assert rows[0]["start_validation_acceptance_length"] == ended["validation_acceptance_length"] > 1
     assert rows[0]["start_validation_accuracy"] == pytest.approx(ended["validation_accuracy"])

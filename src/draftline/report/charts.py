@@ -58,7 +58,7 @@ def _thinned(pairs: np.ndarray) -> np.ndarray:
 
 def _ticks(low: float, high: float) -> list[float]:
     """Round numbers that enclose both."""
-    rough = (high - low) / 4 if high > low else 1
+    rough = (high - low) / 5 if high > low else 1
     power = 10.0 ** math.floor(math.log10(rough))
     gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
     first = math.floor(low / gap)

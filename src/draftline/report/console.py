@@ -54,7 +54,11 @@ class _Display(logging.Handler):
     def _print(self, progress: Progress) -> None:
         now, last = time.monotonic(), self._printed_at.get(progress.task)
         began, first = self._began.setdefault(progress.task, (now, progress.done))
-        if last is None or now - last > _SECONDS_BETWEEN_LINES or progress.done == progress.total:
+        if (
+            (last is None and progress.total)
+            or now - (began if last is None else last) > _SECONDS_BETWEEN_LINES
+            or progress.done == progress.total
+        ):
             self._printed_at[progress.task] = now
             text = str(progress)
             if progress.total and first < progress.done < progress.total:

@@ -31,9 +31,9 @@ _UNFUSED = 3  # times the traffic, where PyTorch's own operations run in place o
 
 def _seconds(card: Card, flops: Counter[str], depth: int, traffic: float, num_launches: float) -> float:
     """`flops` by number format, in products that are about `depth` deep."""
-    products = sum(count / card.tflops[precision] for precision, count in flops.items()) / 1e12 * (1 + _TILE / depth)
+    products = sum(count / card.tflops[precision] for precision, count in flops.items()) / 1e12
     launch = _SECONDS_PER_LAUNCH if card.is_gpu else _SECONDS_PER_CALL
-    return products + traffic / card.bandwidth + num_launches * launch
+    return products * (1 + card.is_gpu * _TILE / depth) + traffic / card.bandwidth + num_launches * launch
 
 
 def _wide(precision: str) -> str:
@@ -88,8 +88,11 @@ class DrafterCost:
         rows = num_slots * layer_runs * (16 * hidden + 8 * wide + 8 * (queries + keys))
         elements = (rows + (3 + 3 * shape.needs_teacher) * logits) * (1 if self.card.is_gpu else _UNFUSED)
         elements += rows * _UNFUSED * bool(spec.dflash2) + num_passes * shape.token_budget * num_layers * 20 * keys
-        traffic = elements * shape.element_size + is_fp8 * 14 * num_passes * num_layers * layer_weights
+        traffic = elements * shape.element_size
         num_launches = num_passes * (layer_runs * (160 if spec.dflash2 else 45) + 80) + 12 * num_layers
+        if is_fp8:  # the backward products' operands are transposed, and their results added by another kernel
+            traffic += num_layers * (num_slots * 8 * (2 * hidden + wide + queries) + 12 * num_passes * layer_weights)
+            num_launches += 30 * num_passes * num_layers
         return _seconds(self.card, flops, hidden, traffic, num_launches)
 
     def update_seconds(self, num_drafters: int) -> float:
@@ -97,7 +100,12 @@ class DrafterCost:
         census, share = self.census, self._largest_share(num_drafters)
         flops = Counter({_wide(self.shape.precision): int(share * census.muon_flops)})
         traffic = share * (38 * census.num_weights + 60 * census.in_muon)
-        return _seconds(self.card, flops, self.shape.spec.hidden_size, traffic, 200 if census.in_muon else 10)
+        seconds = _seconds(self.card, flops, self.shape.spec.hidden_size, traffic, 200 if census.in_muon else 10)
+        if self.shape.precision == "fp8":  # every rank quantises all the matrices again, outside any graph
+            seconds += max(
+                3 * census.num_weights / self.card.bandwidth, 12 * len(self.shape.spec.sights) * _SECONDS_PER_CALL
+            )
+        return seconds
 
     @property
     def exchanged_bytes(self) -> int:

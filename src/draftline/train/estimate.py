@@ -20,7 +20,6 @@ from draftline.train.placement import Layout
 from draftline.train.recipe import Recipe
 
 _CONTEXT_BYTES = 700 << 20  # CUDA's own, in each process
-_HOST_SECONDS = 1.5e-3  # in each step, while the device waits
 _WORTH_A_SPLIT = 1.05
 _SAFE_LOAD = 0.95
 _WORTH_A_TRY = 1.1  # the forecast is not exact enough to refuse a load below this
@@ -108,7 +107,7 @@ class Estimator:
         cluster, num_targets, num_drafters = self.cluster, layout.num_targets, layout.num_drafters
         featuring = self.target.batch_seconds(self.shape.token_budget, self.batches.context)
         turns, per_node = math.ceil(num_batches / num_drafters), cluster.devices_per_node
-        rest = self.drafter.update_seconds(num_drafters) + _HOST_SECONDS
+        rest = self.drafter.update_seconds(num_drafters)
         if num_drafters > 1:
             is_spread = layout.lead // per_node != (layout.size - 1) // per_node
             rest += self.drafter.exchanged_bytes / min(cluster.card.link, cluster.network if is_spread else math.inf)
