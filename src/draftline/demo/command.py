@@ -11,9 +11,9 @@ from draftline.train.command import TrainResult
 from draftline.train.folder import RunFolder
 
 TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_NUM_PROMPTS = 384
+_NUM_PROMPTS = 320
 _MAX_NEW_TOKENS = 96
-_STEPS = 150
+_STEPS = 120
 
 
 def demo(config: DemoConfig) -> TrainResult | None:
@@ -24,5 +24,5 @@ def demo(config: DemoConfig) -> TrainResult | None:
         write_text(prompts, "".join(rows))
         regenerate(RegenerateConfig(target=TARGET, data=(str(prompts),), out=answers, max_new_tokens=_MAX_NEW_TOKENS))
     return train(
-        TrainConfig(target=TARGET, data=(answers,), out=config.out, steps=_STEPS, validate_every=30, drafter_ranks=1)
+        TrainConfig(target=TARGET, data=(answers,), out=config.out, steps=_STEPS, validate_every=20, drafter_ranks=1)
     )

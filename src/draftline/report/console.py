@@ -13,6 +13,7 @@ from draftline.progress import Progress, log
 from draftline.report.words import duration
 
 _SECONDS_BETWEEN_LINES = 10
+_ENOUGH_FOR_A_RATE = 3
 
 
 class _Display(logging.Handler):
@@ -61,7 +62,7 @@ class _Display(logging.Handler):
         ):
             self._printed_at[progress.task] = now
             text = str(progress)
-            if progress.total and first < progress.done < progress.total:
+            if progress.total and first + _ENOUGH_FOR_A_RATE <= progress.done < progress.total:
                 text += f"  {duration((now - began) * (progress.total - progress.done) / (progress.done - first))} left"
             self.console.print(text)
 

@@ -16,7 +16,7 @@ from draftline.target.source import Source
 
 DEFAULT_EPOCHS = 3
 _WINDOW = 2048
-_CPU_BUDGETS = (512, 2048)  # as small as the longest document allows
+_CPU_BUDGETS = (384, 2048)  # as small as the longest document allows
 _WARM_UP_SHARE = 0.04
 _FINAL_RATE_SHARE = 0.02
 
@@ -80,7 +80,7 @@ def choose_recipe(config: TrainConfig, source: Source, on_gpu: bool) -> tuple[Re
         "steps": 0,
         "learning_rate": _usual_rate(config.optimizer or "muon", hidden_size),
         "token_budget": budget,
-        "anchors": max(1, budget // tokens_per_anchor) if on_gpu else min(budget, 64),
+        "anchors": max(1, budget // tokens_per_anchor) if on_gpu else min(budget, 48),
         "batches_per_step": 0,
         "max_length": min(budget, positions),
         "layers": 5 if on_gpu else 2,

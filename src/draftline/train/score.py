@@ -15,7 +15,7 @@ from draftline.target.model import load_model
 from draftline.target.source import Source
 from draftline.train.job import Job
 
-_NUM_PROMPTS = {"cuda": 12, "cpu": 6}
+_NUM_PROMPTS = {"cuda": 12, "cpu": 4}
 _MOST_NEW_TOKENS = 128
 
 
