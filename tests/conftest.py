@@ -71,6 +71,19 @@ def round_to_fp8_as_hardware_does(monkeypatch):
     monkeypatch.setattr(interpreter, "_convert_float", convert)
 
 
+def index_as_new_numpy_allows(monkeypatch):
+    """Triton 3.6 takes `int` of an array with one element, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    own = interpreter._patch_lang_tensor
+
+    def patch(tensor, scope):
+        own(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
+
+
 @pytest.fixture(params=["twin", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     """Each way in which an operation can run: as its twin, as a kernel in Triton's interpreter, and on a GPU."""
@@ -79,4 +92,6 @@ def device(request, monkeypatch):
             pytest.skip("needs Triton and no GPU")
         monkeypatch.setattr(backend, "DEVICES", {"cpu"})
         round_to_fp8_as_hardware_does(monkeypatch)
+        if backend.triton.__version__.startswith("3.6."):
+            index_as_new_numpy_allows(monkeypatch)
     return torch.device("cuda" if request.param == "cuda" else "cpu")
