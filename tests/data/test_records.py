@@ -164,7 +164,7 @@ def test_a_huge_line_is_dropped_and_an_endless_one_is_refused(tmp_path, monkeypa
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.jsonl", bytes(range(256)), "not text"),
         ("a.jsonl", JSONL.encode("utf-16")[:-1], "damaged UTF-16"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "damaged gzip"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], "damaged gzip"),
         ("a.parquet", b"PAR1 and no more", "damaged Parquet"),
     ],
     ids=lambda value: str(value)[:20],
