@@ -39,7 +39,9 @@ def _describe_scores(scores: list[Score]) -> str:
         for score in scores
     ]
     lines = [table(["Drafter", "Block", "Acceptance length", *sources, "In-process speed-up", "Same text"], rows), ""]
-    lines += ["Accepted by slot: " + " ".join(f"{share:.0%}" for share in score.by_slot) for score in scores]
+    for score in scores:
+        which = f" ({score.drafter}, block {score.block_size})" * (len(scores) > 1)
+        lines.append(f"Accepted by slot{which}: " + " ".join(f"{share:.0%}" for share in score.by_slot))
     lines.append("The speed-up is that of a plain loop in this process. --server measures an engine's.")
     if scores[0].precision != "fp32" and any(score.lossless is False for score in scores):
         lines.append(f"{scores[0].precision} rounding can flip a near tie; --precision fp32 tells that from a fault.")
