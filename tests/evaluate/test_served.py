@@ -68,6 +68,7 @@ def test_so_many_requests_are_under_way_at_once(given, server):
     [
         (200, completion("no usage"), InputError, "count of tokens. Check --baseline-server"),
         (400, {"error": "too long"}, InputError, "too long"),
+        (401, {}, InputError, "Put its key in OPENAI_API_KEY"),
         (429, {}, RunError, "lower --concurrency"),
         (500, {}, RunError, "HTTP 500"),
     ],

@@ -43,12 +43,13 @@ class _Server:
         body = chat_request(self.model, prompt, config.max_new_tokens, config.temperature, config.seed + 1)
         try:
             reply = self.client.request("/chat/completions", body, attempts=1, attempts_when_busy=1)
-            message, count = reply["choices"][0]["message"], int(reply["usage"]["completion_tokens"])
-            return _Reply(tuple(message.get(key) for key in ("content", "reasoning", "reasoning_content")), count)
         except Rejected as error:
             raise InputError(f"{url} refused a prompt ({error}). Check {self.flag} and the prompts.") from error
         except Unavailable as error:
             raise RunError(f"{url} failed ({error}). If it is overloaded, lower --concurrency.") from error
+        try:
+            message, count = reply["choices"][0]["message"], int(reply["usage"]["completion_tokens"])
+            return _Reply(tuple(message.get(key) for key in ("content", "reasoning", "reasoning_content")), count)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{url} gave no chat completion with a count of tokens. Check {self.flag}.") from error
 
