@@ -20,7 +20,7 @@ from draftline.target.weights import Borrowed
 _LENGTHS = (80, 5, 37)  # across a kernel's chunk of 64, hardly longer than a convolution, and odd
 # Relative errors of a row. A wrong weight, position or norm comes near 1, and unrelated rows reach 1.4. A deep model
 # can magnify FP8's rounding to 0.8, which is why layers are also checked one at a time.
-_TOLERANCE = {"fp32": 2e-3, "bf16": 0.25, "fp8": 1.2}
+_TOLERANCE = {"fp32": 2e-3, "bf16": 0.25, "fp8": 1.0}
 _TOLERANCE_OF_A_LAYER = {"fp32": 2e-3, "bf16": 0.15, "fp8": 0.35}
 _WORTH_A_WARNING = 0.3
 _ROUNDING_ACROSS_DOCUMENTS = {"fp32": 1e-3, "bf16": 0.03, "fp8": 0.03}  # experts' products change shape with the batch
