@@ -23,6 +23,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    """What is drawn on import is not covered, and needs a generator of its own."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def targets(tmp_path_factory):
     """A function from a family's name to the folder of a tiny model."""

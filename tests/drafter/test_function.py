@@ -16,7 +16,8 @@ from draftline.kernels.block_attention import PerBlockAttention
 from tests.helpers import CPU, MODES, make_batch, make_drafter, make_spec
 
 BATCH = make_batch((30, 7, 24), 64, 9)
-EMBEDDING, FEATURES = torch.randn(272, 64, generator=torch.Generator().manual_seed(2)), torch.randn(64, 128)
+EMBEDDING = torch.randn(272, 64, generator=torch.Generator().manual_seed(2))
+FEATURES = torch.randn(64, 128, generator=torch.Generator().manual_seed(3))
 
 
 @torch.no_grad()
@@ -45,19 +46,20 @@ def assert_equals_dflash(folder, drafter):
     theirs, loading = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not loading["missing_keys"] and not loading["unexpected_keys"]
     assert (tuple(theirs.target_layer_ids), theirs.block_size) == (drafter.spec.taps, drafter.spec.block_size)
-    embedded = EMBEDDING[[7] + [theirs.mask_token_id] * 4] * drafter.spec.embedding_scale
-    wanted = theirs(torch.arange(28)[None], noise_embedding=embedded[None], target_hidden=FEATURES[None, :23])
-    found = decoded_block(drafter, FEATURES[:23], 7)
-    torch.testing.assert_close(found, wanted[0], atol=1e-4, rtol=0)
-    logits = theirs.compute_logits(wanted[0], lambda rows: rows @ EMBEDDING.T)
-    torch.testing.assert_close(drafter.logits(found, EMBEDDING), logits, atol=1e-3, rtol=0)
-    if drafter.spec.dflash2:
-        drafts = theirs.propose(wanted[:, 1:], torch.tensor([7]), lambda rows: rows @ EMBEDDING.T / 50, 0.0)[0][
-            0
-        ].tolist()
-        proposer = Proposer(drafter, EMBEDDING)
-        proposer.extend(FEATURES[:23])
-        assert proposer.propose(7, 5, EMBEDDING / 50, Sampler())[0] == drafts != logits[1:].argmax(1).tolist()
+    head, proposer, num_reranked = EMBEDDING / 50, Proposer(drafter, EMBEDDING), 0
+    proposer.extend(FEATURES[:23])
+    for token in range(8):
+        embedded = EMBEDDING[[token] + [theirs.mask_token_id] * 4] * drafter.spec.embedding_scale
+        wanted = theirs(torch.arange(28)[None], noise_embedding=embedded[None], target_hidden=FEATURES[None, :23])
+        found = decoded_block(drafter, FEATURES[:23], token)
+        torch.testing.assert_close(found, wanted[0], atol=1e-4, rtol=0)
+        logits = theirs.compute_logits(wanted[0], lambda rows: rows @ EMBEDDING.T)
+        torch.testing.assert_close(drafter.logits(found, EMBEDDING), logits, atol=1e-3, rtol=0)
+        if drafter.spec.dflash2:
+            drafts = theirs.propose(wanted[:, 1:], torch.tensor([token]), lambda rows: rows @ head.T, 0.0)[0][0]
+            assert proposer.propose(token, 5, head, Sampler())[0] == drafts.tolist()
+            num_reranked += int((drafts != logits[1:].argmax(1)).sum())
+    assert num_reranked or not drafter.spec.dflash2, "a decoder that ignored the selector would pass too"
 
 
 @pytest.mark.parametrize("dflash2", [None, Dflash2(3, 8, 12, 6)])

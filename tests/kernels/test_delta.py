@@ -9,7 +9,6 @@ LENGTHS = (150, 2, 1, 70)
 
 
 def test_convolution_restarts_at_each_document(device):
-    torch.manual_seed(0)
     heads, taps = torch.randn(sum(LENGTHS), 5, 24, device=device)[:, 1:4], torch.randn(4, 3, 24, device=device)
     positions = torch.cat([torch.arange(length, device=device) for length in LENGTHS])
     kernel = taps.double().flatten(1).T[:, None]
@@ -25,7 +24,6 @@ def test_recurrence_equals_a_loop_over_tokens(kind):
         pytest.skip("needs fla")
     device, dtype = (CPU, torch.float32) if kind == "twin" else (torch.device("cuda"), torch.bfloat16)
     key_heads, heads, dim = (2, 6, 16) if kind == "twin" else (16, 48, 128)
-    torch.manual_seed(0)
     query, key = F.normalize(torch.randn(2, sum(LENGTHS), key_heads, dim, device=device), dim=-1).to(dtype)
     value, beta = torch.randn(sum(LENGTHS), heads, dim).to(query), torch.rand(sum(LENGTHS), heads).to(query)
     decay = -torch.rand(sum(LENGTHS), heads, device=device) * torch.logspace(-3, 1, heads, device=device)

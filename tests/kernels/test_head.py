@@ -75,7 +75,6 @@ def test_low_precision_at_the_real_width(loss, fp8, allowed):
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("shape", [(3, 24, 70), (3, 70, 24)])
 def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values(kind, shape):
-    torch.manual_seed(0)
     matrices = torch.randn(shape, device=kind) * torch.tensor([1e-6, 1, 1e3], device=kind)[:, None, None]
     left, _, right = torch.linalg.svd(matrices, full_matrices=False)
     middle = left.mT @ orthogonalise(matrices, torch.float32) @ right.mT

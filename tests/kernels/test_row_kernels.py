@@ -16,11 +16,6 @@ from tests.helpers import error
 FP8_ERROR = 0.04  # one rounding leaves about 2.7%
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.fixture(params=["fp32", "bf16", "fp8"])
 def form(request, device):
     """dtype, whether the result is quantised, and the error allowed."""
