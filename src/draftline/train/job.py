@@ -19,6 +19,7 @@ from draftline.target.weights import Weights
 from draftline.train.documents import gather_documents, repeatable_data
 from draftline.train.folder import RunFolder
 from draftline.train.placement import Layout
+from draftline.train.precision import check_precision
 from draftline.train.recipe import DEFAULT_EPOCHS, Recipe, choose_recipe, fit_documents, given_options
 
 FORMAT_VERSION = 1
@@ -65,8 +66,7 @@ def find_recipe(config: TrainConfig, source: Source, on_gpu: bool) -> tuple[Reci
             )
     else:
         recipe, spec = choose_recipe(config, source, on_gpu)
-    if spec.dflash2 and config.precision == "fp8":
-        raise InputError("--precision fp8 is for --architecture dflash only. Train DFlash2 in bf16.")
+    check_precision(config, spec)
     return recipe, spec
 
 
