@@ -114,11 +114,20 @@ class DataOptions(PromptOptions):
     answer_column: str | None = option("the column of answers (default: by name)", None, metavar="NAME")
 
 
+_LONGEST_ANSWER, _LONGEST_CPU_ANSWER = 4096, 256
+
+
 @dataclass(frozen=True, kw_only=True)
 class AnswerOptions(DataOptions):
     max_new_tokens: int | None = option(
-        "longest answer that the target writes (default: 4096, or 256 on a CPU)", None, least=1
+        f"longest answer that the target writes (default: {_LONGEST_ANSWER}, or {_LONGEST_CPU_ANSWER} on a CPU)",
+        None,
+        least=1,
     )
+
+
+def longest_answer(options: AnswerOptions, on_cpu: bool) -> int:
+    return options.max_new_tokens or (_LONGEST_CPU_ANSWER if on_cpu else _LONGEST_ANSWER)
 
 
 @dataclass(frozen=True, kw_only=True)

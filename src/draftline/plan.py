@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from draftline.cards import CARDS
-from draftline.config import PlanConfig
+from draftline.config import PlanConfig, longest_answer
 from draftline.data.inputs import check_inputs, find_files
 from draftline.data.layouts import Columns
 from draftline.data.prepare import prepare
@@ -153,7 +153,7 @@ def _read_data(
         num_batches, per_epoch = training.count_batches(epochs), training.count_batches(1)
     num_unanswered, supervised = prepared.totals["unanswered"], prepared.totals["supervised_tokens"]
     if num_unanswered:
-        answer = min(config.max_new_tokens or (_USUAL_ANSWER if on_gpu else 256), _USUAL_ANSWER, recipe.max_length)
+        answer = min(longest_answer(config, on_cpu=not on_gpu), _USUAL_ANSWER, recipe.max_length)
         notes.append(
             f"The target has {num_unanswered:,} answers to write first. They are taken to be {answer:,} tokens long "
             "(a lower --max-new-tokens changes that), and the time to write them is not counted."

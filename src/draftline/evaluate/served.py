@@ -33,28 +33,28 @@ class _Reply(NamedTuple):
 
 class _Server:
     def __init__(self, url: str, flag: str, config: EvalConfig) -> None:
-        self.client, self.flag, self.config = Client(url, config.timeout, flag), flag, config
+        self.client, self.config = Client(url, config.timeout, flag), config
         listed = list(self.client.list_models())
         self.model = config.target if config.target in listed or not listed else listed[0]
 
     def ask(self, prompt: Conversation) -> _Reply:
         """A request is sent once: waiting to send it again would be measured too."""
-        config, url = self.config, self.client.url
+        config, url, flag = self.config, self.client.url, self.client.flag
         body = chat_request(self.model, prompt, config.max_new_tokens, config.temperature, config.seed + 1)
         try:
             reply = self.client.request("/chat/completions", body, attempts=1, attempts_when_busy=1)
         except Rejected as error:
-            raise InputError(f"{url} refused a prompt ({error}). Check {self.flag} and the prompts.") from error
+            raise InputError(f"{url} refused a prompt ({error}). Check {flag} and the prompts.") from error
         except Unavailable as error:
             raise RunError(f"{url} failed ({error}). If it is overloaded, lower --concurrency.") from error
         try:
             message, count = reply["choices"][0]["message"], int(reply["usage"]["completion_tokens"])
             return _Reply(tuple(message.get(key) for key in ("content", "reasoning", "reasoning_content")), count)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise InputError(f"{url} gave no chat completion with a count of tokens. Check {self.flag}.") from error
+            raise InputError(f"{url} gave no chat completion with a count of tokens. Check {flag}.") from error
 
     def measure(self, prompts: list[Conversation], concurrency: int) -> tuple[float, list[_Reply]]:
-        replies, task = [], f"{self.flag} at concurrency {concurrency}"
+        replies, task = [], f"{self.client.flag} at concurrency {concurrency}"
         with ThreadPool(concurrency) as pool:  # its threads are daemons, so Ctrl-C does not wait for a request
             began = time.perf_counter()
             for reply in pool.imap(self.ask, prompts):
@@ -62,7 +62,7 @@ class _Server:
                 advance(task, len(replies), len(prompts))
             seconds = time.perf_counter() - began
         if not any(reply.num_tokens for reply in replies):
-            raise InputError(f"{self.client.url} counted no tokens in its answers. Check {self.flag}.")
+            raise InputError(f"{self.client.url} counted no tokens in its answers. Check {self.client.flag}.")
         return sum(reply.num_tokens for reply in replies) / seconds, replies
 
 

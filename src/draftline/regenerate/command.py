@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from draftline.config import RegenerateConfig
+from draftline.config import RegenerateConfig, longest_answer
 from draftline.data.conversations import Conversation, Document
 from draftline.data.faults import Unusable
 from draftline.data.inputs import check_inputs, digest_files, find_files
@@ -70,9 +70,9 @@ class Task:
         self.config, self.source, self.files, self.keeps_answers = config, source, files, keeps_answers
         self.chat = source.chat.with_options(config.template_variables())
         self.columns = Columns(config.prompt_column, config.answer_column, ignores_answers=not keeps_answers)
-        is_slow = not config.server and pick_device(config.device).type == "cpu"
+        on_cpu = not config.server and pick_device(config.device).type == "cpu"
         self.limits = Limits(
-            config.max_new_tokens or (256 if is_slow else 4096),
+            longest_answer(config, on_cpu),
             max_length or getattr(source.text, "max_position_embeddings", None) or 1 << 20,
         )
         screen(files, self.columns, self._start, is_lenient=False)
