@@ -170,7 +170,9 @@ class TrainConfig(AnswerOptions):
     steps: int | None = option("optimizer updates (default: as many as --epochs takes)", None, least=1)
     epochs: float | None = option("passes over the data, in place of --steps (default: 3)", None, least=0.001)
     seed: int = option("decides start values, batches and anchors", 0, least=0)
-    learning_rate: float | None = option("the peak rate (default: by the target's width)", None, least=0)
+    learning_rate: float | None = option(
+        "the peak rate (default: by the target's width, and lower with --init-from)", None, least=0
+    )
     token_budget: int | None = option("tokens in a batch (default: by target and device)", None, least=8)
     anchors: int | None = option("blocks trained in a batch (default: by the token budget)", None, least=1)
     batches_per_step: int | None = option("batches in one update (default: one for each drafter rank)", None, least=1)

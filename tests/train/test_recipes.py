@@ -14,7 +14,9 @@ from draftline.drafter import layout
 from draftline.drafter.spec import Sight
 from draftline.errors import InputError
 from draftline.evaluate.walk import Rounds, walk
+from draftline.target.source import Source
 from draftline.train import validation
+from draftline.train.recipe import choose_recipe
 from tests import tiny
 from tests.helpers import CPU, SMALL_RUN, make_drafter, make_spec, read_losses, read_metrics
 
@@ -44,6 +46,18 @@ def test_a_seeded_run_starts_where_its_seed_ended_and_improves(run, tmp_path, ta
     assert bool(layout.read_spec(str(second.drafter)).dflash2) == (architecture == "dflash2")
     prompts = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "red cat"}])
     assert evaluate(EvalConfig(target=target, drafter=second.drafter, prompts=prompts, max_new_tokens=20)).lossless
+
+
+def test_a_seed_gets_a_lower_rate_and_small_steps_a_lower_one_still(target, data, tmp_path):
+    def rate(**options):
+        config = TrainConfig(target=target, data=data, out=tmp_path / "run", token_budget=4096, **options)
+        return choose_recipe(config, Source.open(config), on_gpu=True)[0].learning_rate
+
+    layout.export(make_drafter(make_spec()), seed := tmp_path / "seed")
+    assert rate() == rate(anchors=64) == 2 * rate(init_from=seed) == 2 * rate(init_from=seed, anchors=4096)
+    assert rate(init_from=seed, anchors=64) == pytest.approx(rate(init_from=seed) / 16, rel=0.05)
+    assert rate(init_from=seed, anchors=64, batches_per_step=4) == rate(init_from=seed, anchors=256)
+    assert rate(init_from=seed, anchors=64, learning_rate=0.01) == 0.01
 
 
 def test_a_seeded_run_learns_alike_on_several_ranks(run, tmp_path):

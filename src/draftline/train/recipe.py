@@ -19,6 +19,7 @@ _WINDOW = 2048
 _CPU_BUDGETS = (384, 2048)  # as small as the longest document allows
 _WARM_UP_SHARE = 0.04
 _FINAL_RATE_SHARE = 0.02
+_STEADY_ANCHORS = 1024
 
 
 @dataclass(frozen=True)
@@ -99,12 +100,9 @@ def choose_recipe(config: TrainConfig, source: Source, on_gpu: bool) -> tuple[Re
     seed = read_seed_spec(given["init_from"], source) if "init_from" in given else None
     if seed:
         defaults |= {"layers": len(seed.sights), "block_size": seed.block_size, "architecture": _architecture(seed)}
-        defaults |= {
-            "window": None,
-            "full_layers": None,
-            "causal": None,
-            "learning_rate": defaults["learning_rate"] / 2,
-        }
+        defaults |= {"window": None, "full_layers": None, "causal": None}
+        anchors = given.get("anchors", defaults["anchors"]) * given.get("batches_per_step", 1)
+        defaults["learning_rate"] = _seeded_rate(defaults["learning_rate"], anchors)
     recipe = Recipe(**(defaults | given))
     for name, limit, what in (
         ("full_layers", recipe.layers, "the drafter's layers"),
@@ -121,6 +119,11 @@ def _usual_rate(optimizer: str, hidden_size: int) -> float:
     """The paper's 6e-4 for AdamW is for a width of 4,096. Narrower drafters bear more, and so does Muon."""
     rate = 6e-4 * math.sqrt(4096 / max(hidden_size, 256)) * (2 if optimizer == "muon" else 1)
     return float(f"{rate:.0e}")
+
+
+def _seeded_rate(usual_rate: float, anchors_per_step: int) -> float:
+    """A seed has much to lose: at a rate that suits random weights, the noise of small steps undoes its training."""
+    return float(f"{usual_rate / 2 * min(1, anchors_per_step / _STEADY_ANCHORS):.2g}")
 
 
 def fit_documents(recipe: Recipe, documents: Documents, may_shrink: bool) -> Recipe:
