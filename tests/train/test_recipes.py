@@ -48,7 +48,7 @@ def test_a_seeded_run_starts_where_its_seed_ended_and_improves(run, tmp_path, ta
     assert evaluate(EvalConfig(target=target, drafter=second.drafter, prompts=prompts, max_new_tokens=20)).lossless
 
 
-def test_a_seed_gets_a_lower_rate_and_small_steps_a_lower_one_still(target, data, tmp_path):
+def test_a_seed_gets_a_lower_rate_and_small_batches_a_lower_one_still(target, data, tmp_path):
     def rate(**options):
         config = TrainConfig(target=target, data=data, out=tmp_path / "run", token_budget=4096, **options)
         return choose_recipe(config, Source.open(config), on_gpu=True)[0].learning_rate
@@ -56,7 +56,7 @@ def test_a_seed_gets_a_lower_rate_and_small_steps_a_lower_one_still(target, data
     layout.export(make_drafter(make_spec()), seed := tmp_path / "seed")
     assert rate() == rate(anchors=64) == 2 * rate(init_from=seed) == 2 * rate(init_from=seed, anchors=4096)
     assert rate(init_from=seed, anchors=64) == pytest.approx(rate(init_from=seed) / 16, rel=0.05)
-    assert rate(init_from=seed, anchors=64, batches_per_step=4) == rate(init_from=seed, anchors=256)
+    assert rate(init_from=seed, anchors=64, batches_per_step=4) == rate(init_from=seed, anchors=64)
     assert rate(init_from=seed, anchors=64, learning_rate=0.01) == 0.01
 
 
@@ -127,3 +127,14 @@ def test_the_best_drafter_is_kept_not_the_last(run, tmp_path, monkeypatch):
     assert json.loads((tmp_path / "run/validation.json").read_text())["step"] == 2
     saved = load_file(tmp_path / "run/checkpoints/step-00000002/shard-0.safetensors")["fc.weight/master"]
     assert torch.equal(load_file(result.drafter / "model.safetensors")["fc.weight"], saved)
+
+
+@pytest.mark.parametrize(("last_length", "is_seed"), [(2, True), (4, False)])
+def test_a_run_that_never_beats_its_seed_says_so(run, tmp_path, monkeypatch, caplog, last_length, is_seed):
+    layout.export(make_drafter(make_spec()), tmp_path / "seed")
+    lengths = iter([3, last_length])
+    monkeypatch.setattr(validation, "walk", lambda anchors, accepted: Rounds(anchors[:1], np.array([next(lengths)])))
+    monkeypatch.setattr(validation.Validation, "_sample", lambda self, decode: None)
+    folders = run(init_from=tmp_path / "seed").drafter, tmp_path / "seed"
+    assert torch.equal(*(load_file(folder / "model.safetensors")["fc.weight"] for folder in folders)) == is_seed
+    assert ("the export has the seed's weights" in caplog.text) == is_seed

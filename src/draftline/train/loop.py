@@ -99,6 +99,11 @@ class Loop:
             self._export(None)
         if position.step < job.recipe.steps:
             raise Stopped(signal_number)
+        if self._is_lead and position.best_step == 0:
+            log.warning(
+                "Training did not beat --init-from on held-out answers, so the export has the seed's weights. "
+                "Try a longer run, or a lower --learning-rate."
+            )
 
     def _train(self) -> tuple[dict[str, Any], float]:
         position = self.position

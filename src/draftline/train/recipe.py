@@ -101,8 +101,7 @@ def choose_recipe(config: TrainConfig, source: Source, on_gpu: bool) -> tuple[Re
     if seed:
         defaults |= {"layers": len(seed.sights), "block_size": seed.block_size, "architecture": _architecture(seed)}
         defaults |= {"window": None, "full_layers": None, "causal": None}
-        anchors = given.get("anchors", defaults["anchors"]) * given.get("batches_per_step", 1)
-        defaults["learning_rate"] = _seeded_rate(defaults["learning_rate"], anchors)
+        defaults["learning_rate"] = _seeded_rate(defaults["learning_rate"], (defaults | given)["anchors"])
     recipe = Recipe(**(defaults | given))
     for name, limit, what in (
         ("full_layers", recipe.layers, "the drafter's layers"),
@@ -121,9 +120,9 @@ def _usual_rate(optimizer: str, hidden_size: int) -> float:
     return float(f"{rate:.0e}")
 
 
-def _seeded_rate(usual_rate: float, anchors_per_step: int) -> float:
-    """A seed has much to lose: at a rate that suits random weights, the noise of small steps undoes its training."""
-    return float(f"{usual_rate / 2 * min(1, anchors_per_step / _STEADY_ANCHORS):.2g}")
+def _seeded_rate(usual_rate: float, anchors: int) -> float:
+    """A seed has much to lose: at a rate that suits random weights, the noise of small batches undoes its training."""
+    return float(f"{usual_rate / 2 * min(1, anchors / _STEADY_ANCHORS):.2g}")
 
 
 def fit_documents(recipe: Recipe, documents: Documents, may_shrink: bool) -> Recipe:
