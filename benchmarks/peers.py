@@ -130,6 +130,7 @@ def train_specforge(source: Source, rows: list[Any], steps: int, out: Path) -> I
 
     Documents are padded to 384 tokens, 16 to a step, and already on the device.
     """
+    torch.manual_seed(0)
     workload, tokenizer, began = WORKLOADS["Q"], source.tokenizer, now()
     spec = replace(workload.spec, taps=(1, 8, 14, 20, 27), num_target_layers=30, mask_token=16)
     config = _prepare(replace(workload, spec=spec), "flex_attention")[0]

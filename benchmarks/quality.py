@@ -22,7 +22,7 @@ from draftline.data.plan import assemble
 from draftline.drafter import layout
 from draftline.drafter.spec import choose_taps
 from draftline.evaluate.walk import walk
-from draftline.hardware import present_card
+from draftline.hardware import DTYPES, present_card
 from draftline.target.features import load_target
 from draftline.target.model import load_model
 from draftline.target.preflight import relative_error
@@ -37,6 +37,8 @@ from draftline.train.roles import play_role
 from draftline.train.step import Step, StepOptions
 
 _ON_GPU = DEVICE.type == "cuda"
+_PRECISION, _ANCHORS, _ATTENTION = ("bf16", 1024, "triton") if _ON_GPU else ("fp32", 64, "sdpa")
+_DTYPE = DTYPES[_PRECISION]
 
 
 def prompt_tokens(source: Source, text: str) -> list[int]:
@@ -49,7 +51,7 @@ class Judge:
     """Holds the target's answers, of at most 128 tokens, and their features."""
 
     def __init__(self, source: Source, prompts: Path) -> None:
-        self.source, self.borrowed, stop = source, Weights(source).borrow(torch.bfloat16), source.tokenizer.eos_token_id
+        self.source, self.borrowed, stop = source, Weights(source).borrow(_DTYPE), source.tokenizer.eos_token_id
         rows = [prompt_tokens(source, json.loads(line)["prompt"]) for line in prompts.read_text().splitlines()]
         padded = source.tokenizer.pad({"input_ids": rows}, padding_side="left", return_tensors="pt").to(DEVICE)
         answers = load_model(source, DEVICE, torch.float32).generate(**padded, max_new_tokens=128, do_sample=False)
@@ -64,12 +66,12 @@ class Judge:
             [assemble(part, self.budget) for part in parts],
             assemble(documents[:2], 2 * self.longest),
         )
-        self.features = self.compute_features("bf16")
+        self.features = self.compute_features(_PRECISION)
 
     def compute_features(self, precision: str) -> torch.Tensor:
         taps = choose_taps(self.source)
         target = load_target(self.source, taps, DEVICE, precision, self.probe)
-        out = torch.empty(4, self.budget, len(taps), self.source.text.hidden_size, device=DEVICE, dtype=torch.bfloat16)
+        out = torch.empty(4, self.budget, len(taps), self.source.text.hidden_size, device=DEVICE, dtype=_DTYPE)
         for batch, place in zip(self.batches, out, strict=True):
             target.write_features(batch, place.flatten(1))
         return out
@@ -79,13 +81,13 @@ class Judge:
         return [round(error, 4) for error in (errors.sum((0, 1)) / sum(b.num_tokens for b in self.batches)).tolist()]
 
     def __call__(self, folder: Path) -> dict[str, float]:
-        drafter = layout.load(str(folder), DEVICE, torch.bfloat16)
-        options = StepOptions(self.budget, 1024, self.longest, "triton" if _ON_GPU else "sdpa", eager=True)
+        drafter = layout.load(str(folder), DEVICE, _DTYPE)
+        options = StepOptions(self.budget, _ANCHORS, self.longest, _ATTENTION, eager=True)
         step, counts = Step(drafter, self.borrowed, {}, options), []
         for batch, features in zip(self.batches, self.features, strict=True):
             step.features.copy_(features.flatten(1))
             counts.append((len(batch.anchors), len(walk(batch.anchors, step.validate(batch)).lengths)))
-        tokens, rounds = np.sum(counts, 0)
+        tokens, rounds = np.sum(counts, 0).tolist()
         return {"every_fourth_prompt": round(counts[0][0] / counts[0][1], 3), "all_prompts": round(tokens / rounds, 3)}
 
 
@@ -116,19 +118,19 @@ def main() -> None:
     parser.add_argument("--prompts", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True, help="a new folder for the runs")
     parser.add_argument("--peer-steps", type=int, default=0, help="2500 is workload Q")
-    parser.add_argument("--json", type=Path, help="also write the figures here")
+    parser.add_argument("--json", type=Path, help="also write the figures here, for benchmarks.plot")
     arguments = parser.parse_args()
     source = Source.open(TargetOptions(target=arguments.target))
     judge = Judge(source, arguments.prompts)
-    results: dict[str, Any] = {"fp8_feature_error_by_tap": judge.fp8_error_by_tap()}
+    results: dict[str, Any] = {"fp8_feature_error_by_tap": judge.fp8_error_by_tap(), "draftline": {}}
     for name, flags in (run.split("=", 1) for run in arguments.runs):
         given = [f"--target={arguments.target}", f"--data={arguments.data}", f"--out={arguments.out / name}"]
-        results[name] = {
+        results["draftline"][name] = {
             "flags": flags,
             **run_ours(source, given + shlex.split(flags)),
             **judge(arguments.out / name / "drafter"),
         }
-        print(name, results[name], flush=True)
+        print(name, results["draftline"][name], flush=True)
         start_afresh()
     if arguments.peer_steps:
         with gzip.open(arguments.data, "rt") as file:
