@@ -119,10 +119,14 @@ def test_a_seed_that_does_not_fit_is_refused_with_the_field(run, tmp_path, chang
         run(init_from=tmp_path / "seed")
 
 
-def test_the_best_drafter_is_kept_not_the_last(run, tmp_path, monkeypatch):
-    lengths = iter([2, 5, 3])
+def validate_as(monkeypatch, *acceptance_lengths):
+    lengths = iter(acceptance_lengths)
     monkeypatch.setattr(validation, "walk", lambda anchors, accepted: Rounds(anchors[:1], np.array([next(lengths)])))
     monkeypatch.setattr(validation.Validation, "_sample", lambda self, decode: None)
+
+
+def test_the_best_drafter_is_kept_not_the_last(run, tmp_path, monkeypatch):
+    validate_as(monkeypatch, 2, 5, 3)
     result = run(steps=3, validate_every=1, checkpoint_every=1)
     assert json.loads((tmp_path / "run/validation.json").read_text())["step"] == 2
     saved = load_file(tmp_path / "run/checkpoints/step-00000002/shard-0.safetensors")["fc.weight/master"]
@@ -132,9 +136,7 @@ def test_the_best_drafter_is_kept_not_the_last(run, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("last_length", "is_seed"), [(2, True), (4, False)])
 def test_a_run_that_never_beats_its_seed_says_so(run, tmp_path, monkeypatch, caplog, last_length, is_seed):
     layout.export(make_drafter(make_spec()), tmp_path / "seed")
-    lengths = iter([3, last_length])
-    monkeypatch.setattr(validation, "walk", lambda anchors, accepted: Rounds(anchors[:1], np.array([next(lengths)])))
-    monkeypatch.setattr(validation.Validation, "_sample", lambda self, decode: None)
+    validate_as(monkeypatch, 3, last_length)
     folders = run(init_from=tmp_path / "seed").drafter, tmp_path / "seed"
     assert torch.equal(*(load_file(folder / "model.safetensors")["fc.weight"] for folder in folders)) == is_seed
     assert ("the export has the seed's weights" in caplog.text) == is_seed
