@@ -30,7 +30,7 @@ class Piece(NamedTuple):
 
 def to_piece(records: Sequence[Sequence[Document]]) -> Piece:
     documents = [document for record in records for document in record]
-    values = (
+    values: tuple[Iterable[int], ...] = (
         chain.from_iterable(document.tokens for document in documents),
         chain.from_iterable(document.supervised for document in documents),
         (len(document.tokens) for document in documents),
