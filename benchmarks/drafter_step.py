@@ -22,6 +22,7 @@ from benchmarks.peers import PEERS
 from benchmarks.workloads import WORKLOADS, Workload
 from draftline.cards import Card
 from draftline.drafter.model import Drafter
+from draftline.drafter.spec import Dflash2
 from draftline.drafter.start import start_values
 from draftline.kernels.speed import measure_card
 from draftline.target.weights import Borrowed
@@ -33,6 +34,7 @@ from draftline.train.team import Team
 
 _ON_GPU = DEVICE.type == "cuda"
 _MAIN, _SMALL = (WORKLOADS[name if _ON_GPU else "tiny"] for name in ("D", "Q"))
+_OTHERS = {"D as DFlash2": replace(_MAIN, spec=replace(_MAIN.spec, dflash2=Dflash2())), "Q": _SMALL}
 
 
 class Ours:
@@ -110,8 +112,10 @@ def measure_side(side: str, began: float) -> dict[str, Any]:
     if side == "bf16":
         start_afresh()
         figures["D with Muon"] = Ours(_MAIN, side, "muon").time(repeats=2, warm_up=1)
-    start_afresh()
-    return figures | {"Q": Ours(_SMALL, side).study(_SMALL)}
+    for name, workload in _OTHERS.items():
+        start_afresh()
+        figures[name] = Ours(workload, side).study(workload)
+    return figures
 
 
 def run_side(side: str, limit: float, **environment: str) -> dict[str, Any]:
@@ -168,7 +172,8 @@ def main() -> None:
         ours = results[precision]
         if "failed" in ours:
             continue
-        for figures, workload in ((ours["D"], _MAIN), (ours["Q"], _SMALL)) if precision in card.tflops else ():
+        for name, workload in ({"D": _MAIN} | _OTHERS).items() if precision in card.tflops else ():
+            figures = ours[name]
             figures["share_of_ceiling"] = round(figures["tflops"] / card.tflops[precision], 3)
             figures["forecast"] = forecast(workload, precision, card, figures)
         for peer in (peer for peer in arguments.peers if "failed" not in results[peer]):

@@ -123,7 +123,6 @@ def test_a_disk_without_room_is_noticed_first(target, data, tmp_path, monkeypatc
     [
         ({"card": "h10"}, "Choose from"),
         ({"card": "a100", "precision": "fp8"}, "needs a GPU with FP8"),
-        ({"card": "h100", "precision": "fp8", "architecture": "dflash2"}, "Train DFlash2 in bf16"),
     ],
 )
 def test_bad_options_are_named(large, changes, words):

@@ -22,7 +22,7 @@ from draftline.kernels.speed import measure_card
 from draftline.target.features import check_servable
 from draftline.target.source import Source
 from draftline.train.estimate import Batches, Cluster, Estimate, Estimator, recommend
-from draftline.train.precision import check_precision, with_hardware_defaults
+from draftline.train.precision import with_hardware_defaults
 from draftline.train.recipe import DEFAULT_EPOCHS, Recipe, choose_recipe, fit_documents
 
 _USUAL_CARD = "h100"
@@ -81,7 +81,6 @@ def plan(config: PlanConfig) -> Forecast:
     check_servable(source, card.is_gpu and is_measured)
     settled = with_hardware_defaults(config, source, card)
     recipe, spec = choose_recipe(settled, source, card.is_gpu)
-    check_precision(settled, spec)
     recipe, data = _read_data(config, source, recipe, card.is_gpu, notes)
     estimator = Estimator(settled, source, recipe, spec, cluster, data.batches)
     allowed = estimator.candidates()

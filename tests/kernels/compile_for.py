@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from draftline.kernels import adamw, backend, delta, gates, linear, norm, rope, rows, softmax, span_attention, swiglu
 from draftline.kernels.block_attention import Spans
+from draftline.kernels.convolution import convolve, convolve_backward
 
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # KiB that one program may have
 
@@ -30,6 +31,9 @@ def call_all(fp8):
     norm.norm_backward(hidden, hidden, weight, 1e-6, weight.float(), hidden, fp8)
     swiglu.swiglu(zeros(16, 34816), fp8)
     swiglu.swiglu_backward(zeros(16, 17408), zeros(16, 34816), fp8)
+    base, taps = zeros(2, 5120), zeros(16, 2, 320)
+    convolve(hidden, base, taps, 16, fp8)
+    convolve_backward(hidden, hidden, base, taps, 16, base.float(), taps, fp8)
     gates.gated(heads, heads, weight[:128], 1e-6, fp8)
     softmax.cross_entropy(zeros(16, 248320), labels, 248320, fp8)
     softmax.distil(zeros(16, 248320), zeros(16, 248320), labels, 248320, fp8, lk=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from draftline.kernels.head import Head
+from draftline.kernels.head import Head, top_k
 from draftline.kernels.muon import orthogonalise
 from draftline.kernels.rows import quantise
 from tests.helpers import error
@@ -63,6 +63,13 @@ def test_real_vocabulary_width(device, loss):
 def test_fp8_with_a_vocabulary_that_needs_padding(device, loss):
     losses, gradient = compare(device, loss, 48, 1001, torch.float32 if device.type == "cpu" else torch.bfloat16, True)
     assert losses < 0.03 and gradient < 0.1
+
+
+@pytest.mark.parametrize("num_words", [64, 272, 301, 4096])
+def test_top_k_equals_pytorchs(num_words):
+    logits = torch.randperm(5 * (num_words + 3)).view(5, -1).float()[:, :num_words]
+    logits[0] = logits[0].sort().values  # the best words share a stretch
+    assert all(map(torch.equal, top_k(logits, 16), logits.topk(16)))
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from draftline.kernels.adamw import Update, adamw, sum_squares
+from draftline.kernels.convolution import convolve, convolve_backward
 from draftline.kernels.gates import gated
 from draftline.kernels.linear import linear_backward, product
 from draftline.kernels.norm import add_norm, norm_backward
@@ -92,6 +93,28 @@ def test_swiglu(device, form, width):
     wanted.backward(gradient.double())
     assert error(swiglu(gate_up, fp8).widen(), wanted) < allowed
     assert error(swiglu_backward(gradient, gate_up, fp8).widen(), leaf.grad) < allowed
+
+
+@pytest.mark.parametrize(("num_taps", "group_size", "block_size"), [(2, 16, 4), (3, 3, 5), (4, 1, 2)])
+def test_convolution(device, form, monkeypatch, num_taps, group_size, block_size):
+    dtype, fp8, allowed = form
+    monkeypatch.setattr("draftline.kernels.convolution.MOST_PROGRAMS", 3)
+    rows, gradient = torch.randn(2, 2 * block_size, 5 * group_size, device=device).to(dtype)
+    base = torch.randn(num_taps, 5 * group_size, device=device).to(dtype)
+    own = torch.randn(len(rows), 2, num_taps, 5, device=device).to(dtype)[:, 1]
+    x, base64, own64 = leaves(rows, base, own)
+    taps = base64 + own64.repeat_interleave(group_size, 2)
+    wanted = torch.stack(
+        [sum(taps[j, t] * x[j - t] for t in range(num_taps) if t <= j % block_size) for j in range(len(rows))]
+    )
+    assert error(convolve(rows, base, own, block_size, fp8).widen(), wanted) < allowed
+
+    wanted.backward(gradient.double())
+    of_base, of_own = torch.ones(base.shape, device=device), own.new_ones(len(rows), 2, num_taps, 5)
+    of_rows = convolve_backward(gradient, rows, base, own, block_size, of_base, of_own[:, 1], fp8)
+    assert error(of_rows.widen(), x.grad) < allowed
+    assert error(of_base - 1, base64.grad) < 1e-5
+    assert error(of_own[:, 1], own64.grad) < min(allowed, 5e-3) and (of_own[:, 0] == 1).all()
 
 
 def turn(heads, rotation):

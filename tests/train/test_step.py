@@ -1,12 +1,13 @@
 import pytest
 import torch
 
-from draftline.drafter.spec import Sight
+from draftline.drafter.spec import Dflash2, Sight
 from draftline.kernels.backend import runs_triton
 from draftline.train.memory import Economy, StepShape
 from tests.helpers import error, make_batch, make_spec, make_step
 
 BATCH = make_batch((30, 7, 24), 64, 11)
+DFLASH2 = Dflash2(2, 16, 8, 100)
 
 
 def outcome(spec, device, batch=BATCH, **options):
@@ -19,9 +20,9 @@ def worst(found, wanted):
     return max(error(found[name], wanted[name]) for name in wanted)
 
 
-@pytest.mark.parametrize("num_layers", [1, 3])
-def test_fused_step_equals_autograd(device, num_layers):
-    spec = make_spec(sights=(Sight(9, True), Sight(None, False), Sight(None, True))[:num_layers])
+@pytest.mark.parametrize(("num_layers", "dflash2"), [(1, None), (3, None), (2, DFLASH2)])
+def test_fused_step_equals_autograd(device, num_layers, dflash2):
+    spec = make_spec(sights=(Sight(9, True), Sight(None, False), Sight(None, True))[:num_layers], dflash2=dflash2)
     attention = "triton" if runs_triton(torch.empty(0, device=device)) else "sdpa"
     assert worst(outcome(spec, device, attention=attention), outcome(spec, device, eager=True)) < 1e-4
 
@@ -37,21 +38,24 @@ def test_fused_step_equals_autograd(device, num_layers):
     ],
 )
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_saving_memory_changes_nothing(options, kind):
-    spec, device = make_spec(), torch.device(kind)
+@pytest.mark.parametrize("dflash2", [None, DFLASH2])
+def test_saving_memory_changes_nothing(options, kind, dflash2):
+    spec, device = make_spec(dflash2=dflash2), torch.device(kind)
     assert worst(outcome(spec, device, **options), outcome(spec, device, eager=True)) < 1e-4
 
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_fp8_is_close_and_follows_the_weights(kind):
-    spec, device = make_spec(), torch.device(kind)
+@pytest.mark.parametrize(("dflash2", "allowed"), [(None, 0.3), (DFLASH2._replace(selector_top_k=272), 0.5)])
+def test_fp8_is_close_and_follows_the_weights(kind, dflash2, allowed):
+    """Random convolutions magnify any rounding threefold, bf16's too."""
+    spec, device = make_spec(dflash2=dflash2), torch.device(kind)
     steps = [make_step(spec, device, torch.bfloat16, fp8=True), make_step(spec, device, eager=True)]
     for step, _ in steps:
         step.drafter.layers[1].down.weight.data *= -2
         step.weights_changed()
         step.run(BATCH)
     assert error(steps[0][0].totals[0], steps[1][0].totals[0]) < 0.02
-    assert 0.02 < worst(steps[0][1], steps[1][1]) < 0.3
+    assert 0.02 < worst(steps[0][1], steps[1][1]) < allowed
 
 
 def test_batches_add_up_and_one_without_anchors_adds_nothing():
@@ -63,9 +67,17 @@ def test_batches_add_up_and_one_without_anchors_adds_nothing():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("attention", ["triton", "flex", "sdpa"])
-def test_graph_follows_new_batches_without_compiling_or_waiting(attention):
-    spec, device = make_spec(head_dim=64), torch.device("cuda")
+@pytest.mark.parametrize(
+    ("attention", "dflash2", "allowed"),
+    [
+        ("triton", None, 0.05),
+        ("flex", None, 0.05),
+        ("sdpa", None, 0.05),
+        ("triton", DFLASH2._replace(selector_top_k=272), 0.15),
+    ],
+)
+def test_graph_follows_new_batches_without_compiling_or_waiting(attention, dflash2, allowed):
+    spec, device = make_spec(head_dim=64, dflash2=dflash2), torch.device("cuda")
     sizes = {"token_budget": 512, "num_anchors": 64}
     step, gradients = make_step(spec, device, torch.bfloat16, attention=attention, gradient_checkpointing=True, **sizes)
     reference, wanted = make_step(spec, device, eager=True, **sizes)
@@ -79,7 +91,7 @@ def test_graph_follows_new_batches_without_compiling_or_waiting(attention):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert list(step.graphs) == [(1, True), (1, False)]
-    assert error(step.totals[0], reference.totals[0]) < 0.005 and worst(gradients, wanted) < 0.05
+    assert error(step.totals[0], reference.totals[0]) < 0.005 and worst(gradients, wanted) < allowed
 
 
 def test_less_memory_means_smaller_passes_and_only_then_recomputing():

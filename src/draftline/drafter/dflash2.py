@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftline.drafter.spec import Dflash2
+from draftline.kernels.convolution import plain_convolve
 
 
 class Convolution(nn.Module):
@@ -17,20 +18,12 @@ class Convolution(nn.Module):
         num_groups = hidden_size // shape.conv_group_size
         self.kernel_projection = nn.Linear(hidden_size, 2 * shape.conv_kernel_size * num_groups, bias=False)
 
-    def taps(self, normed: Tensor) -> tuple[Tensor, ...]:
-        """What each row adds to the two base kernels: two of [rows, taps, groups, 1]."""
-        return self.kernel_projection(normed).unflatten(1, (2, self.shape.conv_kernel_size, -1, 1)).unbind(1)
+    def taps(self, normed: Tensor) -> Tensor:
+        """What each row adds to the two base kernels: [rows, 2, taps, groups]."""
+        return self.kernel_projection(normed).unflatten(1, (2, self.shape.conv_kernel_size, -1))
 
-    def forward(self, rows: Tensor, side: int, taps: tuple[Tensor, ...], block_size: int) -> Tensor:
-        grouped = rows.unflatten(1, (-1, self.shape.conv_group_size))
-        kernels = zip(self.base_kernel[side].unflatten(1, grouped.shape[1:]), taps[side].unbind(1), strict=True)
-        for back, (base, own) in enumerate(kernels):
-            if back == 0:
-                total = (base + own) * grouped
-            else:
-                blocks = F.pad(rows.unflatten(0, (-1, block_size)), (0, 0, back, 0))[:, :block_size]
-                total = torch.addcmul(total, base + own, blocks.reshape(grouped.shape))
-        return total.flatten(1)
+    def forward(self, rows: Tensor, side: int, taps: Tensor, block_size: int) -> Tensor:
+        return plain_convolve(rows, self.base_kernel[side], taps[:, side], block_size)
 
 
 class Selector(nn.Module):

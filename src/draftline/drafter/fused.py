@@ -3,6 +3,7 @@
 Weight gradients are added straight into fp32 sums. Three pieces of work that cannot change the result are left out:
 the first layer projects the mask token once, not once for each slot; slot 0 leaves after the last attention, since
 nothing reads it; and the context, which all passes share, goes backward once, with their gradients summed.
+DFlash2's convolutions mix neighbouring slots, which rules out the first two.
 """
 
 from collections.abc import Iterable, Mapping
@@ -14,6 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from draftline.drafter.blocks import Pass, slot_positions
+from draftline.drafter.dflash2 import Convolution
+from draftline.drafter.fused_wrapping import Convolved, Wrapping
 from draftline.drafter.model import Drafter, KeysValues, Layer, split_heads
 from draftline.drafter.objective import Objective, Outcome
 from draftline.kernels.block_attention import Attend
@@ -36,8 +39,8 @@ class _Site:
     """One layer at work on one pass."""
 
     layer: Layer
-    is_first: bool
-    is_last: bool
+    shares_mask: bool  # its input has one row for each anchor, and one for the mask token
+    drops_anchors: bool
     rotation: Rotation
     attend: Attend
     context: KeysValues
@@ -57,6 +60,7 @@ class _Kept(NamedTuple):
     mlp_normed: Rows
     gate_up: Tensor
     activated: Rows
+    wrappings: tuple[Wrapping, Wrapping]
 
 
 class FusedDrafter:
@@ -66,11 +70,13 @@ class FusedDrafter:
         """FP8 is used if the objective uses it. The first `num_recomputed` layers keep their input only."""
         self.drafter, self.spec, self.mask, self.objective = drafter, drafter.spec, mask, objective
         self.fp8, self.dtype, self.num_recomputed = objective.fp8, mask.dtype, num_recomputed
-        modules = dict(drafter.named_modules())
-        self.gradients = {modules[name.removesuffix(".weight")]: total for name, total in gradients.items()}
+        self.gradients: dict[Tensor, Tensor] = {drafter.get_parameter(name): total for name, total in gradients.items()}
+        self.is_bare = not self.spec.dflash2
+        self.norms_quantise = self.fp8 and self.is_bare  # whatever comes just before a product quantises for it
         # The first layer's few distinct rows are not worth quantising, and one of them carries nearly all the gradient.
+        unquantised = drafter.layers[0].qkv if self.is_bare else None
         self.matrices = {
-            module: quantise(module.weight.detach(), self.fp8 and module is not drafter.layers[0].qkv)
+            module: quantise(module.weight.detach(), self.fp8 and module is not unquantised)
             for layer in drafter.layers
             for module in (layer.qkv, layer.output, layer.gate_up, layer.down)
         }
@@ -104,10 +110,10 @@ class FusedDrafter:
             of_pair = torch.empty_like(pair)
             self._rope_backward(layer.key_norm, total.keys, pair[:, 0], rotation, of_pair[:, 0])
             of_pair[:, 1] = total.values
-            add_product(self.gradients[layer.qkv][skipped:], of_pair.flatten(1).T, rows.values)
+            add_product(self.gradients[layer.qkv.weight][skipped:], of_pair.flatten(1).T, rows.values)
             add_product(of_rows, of_pair.flatten(1), layer.qkv.weight[skipped:])
         of_projected = self._norm_backward(drafter.hidden_norm, of_rows, projected, None, fp8=False)[0]
-        add_product(self.gradients[drafter.fc], of_projected.T, features)
+        add_product(self.gradients[drafter.fc.weight], of_projected.T, features)
         return outcomes
 
     def _one_pass(
@@ -115,18 +121,24 @@ class FusedDrafter:
     ) -> Outcome:
         drafter, (blocks, attends), final = self.drafter, one, len(context) - 1
         rotation = drafter.rotation(slot_positions(blocks.positions, self.spec.block_size).flatten())
-        stream = _Stream(torch.cat([blocks.embedded, self.mask[None]]) * self.spec.embedding_scale, None)
+        if self.is_bare:
+            stream = _Stream(torch.cat([blocks.embedded, self.mask[None]]) * self.spec.embedding_scale, None)
+        else:
+            stream = _Stream(drafter.embed(blocks.embedded, self.mask, self.spec.block_size), None)
         trail: list[tuple[_Site, _Stream | _Kept]] = []
         for number, (layer, sight) in enumerate(zip(drafter.layers, self.spec.sights, strict=True)):
-            site = _Site(layer, number == 0, number == final, rotation, attends[sight], context[number], sums[number])
+            skips = self.is_bare and number == 0, self.is_bare and number == final
+            site = _Site(layer, *skips, rotation, attends[sight], context[number], sums[number])
             before, (stream, kept) = stream, self._forward(site, stream)
             if backward:
                 trail.append((site, before if number < self.num_recomputed else kept))
             del before, kept
-        hidden, normed = self._norm(drafter.norm, stream, self.fp8)
-        outcome, of_normed, _ = self.objective(normed, blocks, last, backward)
+        hidden, normed = self._norm(drafter.norm, stream, self.norms_quantise)
+        normed = normed if self.is_bare else Rows(self._drop_anchors(normed.values))
+        outcome, of_normed = self.objective(normed, blocks, last, backward)
         if backward:
-            gradient = self._norm_backward(drafter.norm, of_normed, hidden, None, self.fp8)
+            of_normed = of_normed if self.is_bare else self._restore_anchors(of_normed)
+            gradient = self._norm_backward(drafter.norm, of_normed, hidden, None, self.norms_quantise)
         while trail:
             site, saved = trail.pop()
             saved = saved if isinstance(saved, _Kept) else self._forward(site, saved)[1]
@@ -135,9 +147,11 @@ class FusedDrafter:
 
     def _forward(self, site: _Site, stream: _Stream) -> tuple[_Stream, _Kept]:
         layer, eps, num_context = site.layer, self.spec.norm_eps, len(site.context.keys)
-        hidden, normed = self._norm(layer.attention_norm, stream, self.fp8 and not site.is_first)
+        around_attention, around_mlp = wrappings = self._wrapping(layer.attention_conv), self._wrapping(layer.mlp_conv)
+        hidden, normed = self._norm(layer.attention_norm, stream, self.norms_quantise and not site.shares_mask)
+        normed = around_attention.enter(normed)
         residual, qkv = hidden, self._linear(layer.qkv, normed)
-        if site.is_first:
+        if site.shares_mask:
             residual, qkv = self._spread(residual), self._spread(qkv)
         queries, keys, values = split_heads(qkv, self.spec)
         all_keys, all_values = qkv.new_empty(2, num_context + len(qkv), *keys.shape[1:])
@@ -148,25 +162,27 @@ class FusedDrafter:
         with torch.enable_grad():
             mixed = site.attend(*inputs)
         joined = mixed.detach().flatten(1).contiguous()
-        if site.is_last:
+        if site.drops_anchors:
             residual, joined = self._drop_anchors(residual), self._drop_anchors(joined)
         mixed_rows = quantise(joined, self.fp8)
-        middle, mlp_normed = self._norm(
-            layer.mlp_norm, _Stream(residual, self._linear(layer.output, mixed_rows)), self.fp8
-        )
+        stream = _Stream(residual, around_attention.leave(self._linear(layer.output, mixed_rows)))
+        middle, mlp_normed = self._norm(layer.mlp_norm, stream, self.norms_quantise)
+        del stream
+        mlp_normed = around_mlp.enter(mlp_normed)
         gate_up = self._linear(layer.gate_up, mlp_normed)
         activated = swiglu(gate_up, self.fp8)
-        kept = _Kept(hidden, normed, qkv, inputs, mixed, mixed_rows, middle, mlp_normed, gate_up, activated)
-        return _Stream(middle, self._linear(layer.down, activated)), kept
+        kept = _Kept(hidden, normed, qkv, inputs, mixed, mixed_rows, middle, mlp_normed, gate_up, activated, wrappings)
+        return _Stream(middle, around_mlp.leave(self._linear(layer.down, activated))), kept
 
     def _backward(self, site: _Site, kept: _Kept, passing: Tensor, rows: Rows) -> tuple[Tensor, Rows]:
         """From the gradient of the layer's output, in both its forms, to that of its input."""
-        layer, num_context = site.layer, len(site.context.keys)
+        layer, num_context, (around_attention, around_mlp) = site.layer, len(site.context.keys), kept.wrappings
+        rows = around_mlp.leave_backward(rows)
         rows = swiglu_backward(self._linear_backward(layer.down, rows, kept.activated), kept.gate_up, self.fp8)
-        gradient = self._linear_backward(layer.gate_up, rows, kept.mlp_normed)
-        passing, rows = self._norm_backward(layer.mlp_norm, gradient, kept.middle, passing, self.fp8)
-        gradient = self._linear_backward(layer.output, rows, kept.mixed_rows)
-        if site.is_last:
+        gradient = around_mlp.enter_backward(self._linear_backward(layer.gate_up, rows, kept.mlp_normed))
+        passing, rows = self._norm_backward(layer.mlp_norm, gradient, kept.middle, passing, self.norms_quantise)
+        gradient = self._linear_backward(layer.output, around_attention.leave_backward(rows), kept.mixed_rows)
+        if site.drops_anchors:
             passing, gradient = self._restore_anchors(passing), self._restore_anchors(gradient)
         of_queries, of_keys, of_values = torch.autograd.grad(
             kept.mixed, kept.attention_inputs, gradient.view_as(kept.mixed)
@@ -178,11 +194,15 @@ class FusedDrafter:
         self._rope_backward(layer.query_norm, of_queries, heads[0], site.rotation, outs[0])
         self._rope_backward(layer.key_norm, of_keys[num_context:], heads[1], site.rotation, outs[1])
         outs[2].copy_(of_values[num_context:])
-        if site.is_first:  # the embedding is frozen, so only this layer's own weights want a gradient
+        if site.shares_mask:  # the embedding is frozen, so only this layer's own weights want a gradient
             gradient = self._linear_backward(layer.qkv, Rows(self._collect(of_qkv)), kept.normed)
             return self._norm_backward(layer.attention_norm, gradient, kept.hidden, None, fp8=False)
         gradient = self._linear_backward(layer.qkv, quantise(of_qkv, self.fp8), kept.normed)
-        return self._norm_backward(layer.attention_norm, gradient, kept.hidden, passing, self.fp8)
+        gradient = around_attention.enter_backward(gradient)
+        return self._norm_backward(layer.attention_norm, gradient, kept.hidden, passing, self.norms_quantise)
+
+    def _wrapping(self, module: Convolution | None) -> Wrapping:
+        return Convolved(module, self.gradients, self.spec.block_size, self.fp8) if module else Wrapping()
 
     def _spread(self, distinct: Tensor) -> Tensor:
         """From a row for each anchor and one for the mask token, to a row for each slot."""
@@ -204,7 +224,7 @@ class FusedDrafter:
         return product(rows, self.matrices[module], self.dtype)
 
     def _linear_backward(self, module: nn.Linear, gradient: Rows, inputs: Rows) -> Tensor:
-        return linear_backward(gradient, inputs, self.matrices[module], self.gradients[module], self.dtype)
+        return linear_backward(gradient, inputs, self.matrices[module], self.gradients[module.weight], self.dtype)
 
     def _norm(self, module: nn.RMSNorm, stream: _Stream, fp8: bool) -> tuple[Tensor, Rows]:
         return add_norm(*stream, module.weight, self.spec.norm_eps, fp8)
@@ -212,9 +232,11 @@ class FusedDrafter:
     def _norm_backward(
         self, module: nn.RMSNorm, gradient: Tensor, hidden: Tensor, passing: Tensor | None, fp8: bool
     ) -> tuple[Tensor, Rows]:
-        return norm_backward(gradient, hidden, module.weight, self.spec.norm_eps, self.gradients[module], passing, fp8)
+        weight = module.weight
+        return norm_backward(gradient, hidden, weight, self.spec.norm_eps, self.gradients[weight], passing, fp8)
 
     def _rope_backward(
         self, module: nn.RMSNorm, gradient: Tensor, heads: Tensor, rotation: Rotation, out: Tensor
     ) -> None:
-        norm_rope_backward(gradient, heads, module.weight, self.spec.norm_eps, rotation, self.gradients[module], out)
+        weight = module.weight
+        norm_rope_backward(gradient, heads, weight, self.spec.norm_eps, rotation, self.gradients[weight], out)

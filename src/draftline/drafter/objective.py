@@ -1,6 +1,6 @@
 """What training minimises: a loss for each slot, the slots' weights, and the selector's loss if there is one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +10,9 @@ from torch import Tensor
 
 from draftline.drafter.blocks import Blocks
 from draftline.drafter.dflash2 import Selector
+from draftline.drafter.model import Drafter
 from draftline.kernels.head import Head, HeadResult
+from draftline.kernels.linear import accumulate
 from draftline.kernels.rows import Rows, quantise
 from draftline.target.weights import Borrowed
 
@@ -42,9 +44,16 @@ def dpace_weights(chances: Tensor, counts: Tensor) -> Tensor:
 
 class Objective:
     def __init__(
-        self, borrowed: Borrowed, selector: Selector | None, options: LossOptions, device: torch.device, fp8: bool
+        self, borrowed: Borrowed, drafter: Drafter, gradients: Mapping[str, Tensor], options: LossOptions, fp8: bool
     ) -> None:
+        """Of `gradients`, it adds to those of the drafter's selector."""
+        selector, device = drafter.candidate_selector, drafter.fc.weight.device
         self.options, self.selector, self.fp8 = options, selector, fp8
+        self.gradients = {
+            drafter.get_parameter(name): total
+            for name, total in gradients.items()
+            if name.startswith("candidate_selector.")
+        }
         self.final_norm: Callable[[Tensor], Tensor] = borrowed.final_norm.to(device)
         self.head = Head(
             borrowed.head.to(device),
@@ -55,30 +64,34 @@ class Objective:
             squash=borrowed.squash if options.needs_teacher else None,
         )
 
-    def __call__(
-        self, hidden: Rows, blocks: Blocks, last: Tensor, with_gradient: bool
-    ) -> tuple[Outcome, Tensor, Tensor]:
+    @torch.no_grad()
+    def __call__(self, hidden: Rows, blocks: Blocks, last: Tensor, with_gradient: bool) -> tuple[Outcome, Tensor]:
         """From the drafter's output for slots 1 and up, and the output of the target's last layer [T, hidden].
 
-        Returns the outcome, the gradient of `hidden`, and the selector's loss, which is left to autograd.
+        Returns the outcome and the gradient of `hidden`. For a selector, `hidden` must not be quantised yet.
         """
         teacher = None
         if self.options.needs_teacher:  # the target predicts a slot's token at the position before it
             places = blocks.anchors[:, None] + torch.arange(blocks.labels.shape[1], device=last.device)
-            with torch.no_grad():
-                teacher = quantise(self.final_norm(last)[places.flatten().clamp(max=len(last) - 1)], self.fp8)
-        result = self.head(hidden, blocks.labels.flatten(), teacher, with_gradient)
+            teacher = quantise(self.final_norm(last)[places.flatten().clamp(max=len(last) - 1)], self.fp8)
+        rows = quantise(hidden.values, self.fp8) if self.selector else hidden
+        result = self.head(rows, blocks.labels.flatten(), teacher, with_gradient)
         counts, weights = blocks.weights > 0, blocks.weights
         if self.options.slot_weights == "dpace":
             weights = dpace_weights(result.chance.view_as(weights), counts)
-        losses, correct, extra = result.loss, result.correct, weights.new_zeros(())
+        losses, correct, gradient = result.loss, result.correct, result.gradient * weights.view(-1, 1)
         if self.selector:
-            own_losses, correct = self._select(self.selector, hidden.values, blocks, result)
-            losses, extra = losses + own_losses.detach(), (own_losses * weights.flatten()).sum()
+            with torch.set_grad_enabled(with_gradient):
+                leaf = hidden.values.detach().requires_grad_()
+                own_losses, correct = self._select(self.selector, leaf, blocks, result)
+            losses = losses + own_losses
+            if with_gradient:
+                parts = torch.autograd.grad(own_losses, [leaf, *self.gradients], weights.flatten())
+                for total, part in zip([gradient, *self.gradients.values()], parts, strict=True):
+                    accumulate(total, part.contiguous())
         correct = correct.view_as(counts) & counts
         figures = torch.stack([losses.view_as(weights) * weights, weights, correct, counts]).sum((1, 2))
-        gradient = (result.gradient * weights.view(-1, 1)).to(self.head.dtype)
-        return Outcome(figures, correct.cumprod(1).sum(1)), gradient, extra
+        return Outcome(figures, correct.cumprod(1).sum(1)), gradient.to(self.head.dtype)
 
     @staticmethod
     def _select(selector: Selector, hidden: Tensor, blocks: Blocks, result: HeadResult) -> tuple[Tensor, Tensor]:

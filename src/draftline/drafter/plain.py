@@ -1,4 +1,4 @@
-"""The drafter's gradients by autograd over its plain modules: the reference for `fused`, and how DFlash2 trains."""
+"""The drafter's gradients by autograd over its plain modules: the reference for `fused`."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -18,7 +18,9 @@ class PlainDrafter:
         self, drafter: Drafter, gradients: Mapping[str, Tensor], mask: Tensor, objective: Objective, num_recomputed: int
     ) -> None:
         """Recomputes all layers, or none."""
-        self.drafter, self.gradients, self.mask, self.objective = drafter, gradients, mask, objective
+        self.drafter, self.mask, self.objective = drafter, mask, objective
+        totals = {drafter.get_parameter(name): total for name, total in gradients.items()}
+        self.gradients = {weight: total for weight, total in totals.items() if weight not in objective.gradients}
         recompute = partial(checkpoint, Layer.forward, use_reentrant=False, preserve_rng_state=False)
         self.run_layer = recompute if num_recomputed else Layer.forward
 
@@ -28,23 +30,16 @@ class PlainDrafter:
     @torch.enable_grad()  # also without a backward pass, or flex attention would compile again
     def run(self, features: Tensor, positions: Tensor, passes: Iterable[Pass], backward: bool) -> list[Outcome]:
         drafter, block_size, outcomes = self.drafter, self.drafter.spec.block_size, []
-        parameters = [drafter.get_parameter(name) for name in self.gradients]
         features, last = features[:, : drafter.spec.feature_size], features[:, drafter.spec.feature_size :]
         for blocks, attends in passes:
             hidden = drafter.embed(blocks.embedded, self.mask, block_size)
             context = drafter.context(features, positions)
             hidden = drafter(hidden, slot_positions(blocks.positions, block_size), context, attends, self.run_layer)
             hidden = hidden.unflatten(0, (-1, block_size))[:, 1:].flatten(0, 1)
-            outcome, gradient, extra = self.objective(Rows(hidden), blocks, last, backward)
+            outcome, gradient = self.objective(Rows(hidden), blocks, last, backward)
             if backward:
-                outputs, seeds = (
-                    ([hidden, extra], [gradient, torch.ones_like(extra)])
-                    if extra.requires_grad
-                    else ([hidden], [gradient])
-                )
-                for total, own in zip(
-                    self.gradients.values(), torch.autograd.grad(outputs, parameters, seeds), strict=True
-                ):
-                    total += own
+                parts = torch.autograd.grad(hidden, list(self.gradients), gradient)
+                for total, part in zip(self.gradients.values(), parts, strict=True):
+                    total += part
             outcomes.append(outcome)
         return outcomes

@@ -3,6 +3,7 @@
 The head needs no gradient, so nothing is kept for a backward pass, and only one chunk of logits exists at a time.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from draftline.kernels.softmax import cross_entropy, distil
 
 # Large enough on a GPU that the second product fills it; small enough on a CPU to reuse memory.
 LOGITS_PER_CHUNK = {"cuda": 1 << 30, "cpu": 1 << 23}
+_WORDS_PER_STRETCH = 64
 
 
 class HeadResult(NamedTuple):
@@ -28,6 +30,15 @@ class HeadResult(NamedTuple):
     gradient: Tensor  # [rows, hidden] fp32, or [rows, 0] if none was wanted
     best_logits: Tensor  # [rows, num_best]
     best_words: Tensor
+
+
+def top_k(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """`torch.topk` in one pass over the rows: the best words lie in the stretches whose own best are highest."""
+    size = math.gcd(logits.shape[1], _WORDS_PER_STRETCH)
+    stretches = logits.unflatten(1, (-1, size))
+    chosen = stretches.amax(2).topk(min(count, stretches.shape[1]), sorted=False).indices
+    values, places = stretches.gather(1, chosen[..., None].expand(-1, -1, size)).flatten(1).topk(count)
+    return values, chosen.gather(1, places // size) * size + places % size
 
 
 class Head:
@@ -73,7 +84,7 @@ class Head:
             taught = self.squash(taught) if self.squash else taught
             labels = taught[:, : self.num_words].argmax(1) if self.teacher_labels else labels
         logits = product(hidden, self.weight, self.dtype)
-        best = logits[:, : self.num_words].topk(self.num_best) if self.num_best else (labels[:, None][:, :0],) * 2
+        best = top_k(logits[:, : self.num_words], self.num_best) if self.num_best else (labels[:, None][:, :0],) * 2
         if self.loss == "ce":
             rows = cross_entropy(logits, labels, self.num_words, self.fp8)
         else:

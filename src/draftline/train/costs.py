@@ -87,9 +87,15 @@ class DrafterCost:
         )
         rows = num_slots * layer_runs * (16 * hidden + 8 * wide + 8 * (queries + keys))
         elements = (rows + (3 + 3 * shape.needs_teacher) * logits) * (1 if self.card.is_gpu else _UNFUSED)
-        elements += rows * _UNFUSED * bool(spec.dflash2) + num_passes * shape.token_budget * num_layers * 20 * keys
+        elements += num_passes * shape.token_budget * num_layers * 20 * keys
+        num_launches = num_passes * (layer_runs * 45 + 80) + 12 * num_layers
+        if sizes := spec.dflash2:
+            num_taps = 4 * sizes.conv_kernel_size * hidden // sizes.conv_group_size
+            flops[_wide(shape.precision)] += int(6 * num_slots * hidden * (layer_runs * num_taps + sizes.selector_rank))
+            elements += num_slots * layer_runs * 40 * hidden + 2 * logits
+            elements += 16 * sizes.selector_rank * (num_slots * sizes.selector_top_k + num_passes * spec.vocab_size)
+            num_launches += num_passes * (layer_runs * 26 + 100)
         traffic = elements * shape.element_size
-        num_launches = num_passes * (layer_runs * (160 if spec.dflash2 else 45) + 80) + 12 * num_layers
         if is_fp8:  # the backward products' operands are transposed, and their results added by another kernel
             traffic += num_layers * (num_slots * 8 * (2 * hidden + wide + queries) + 12 * num_passes * layer_weights)
             num_launches += 30 * num_passes * num_layers

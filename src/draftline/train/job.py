@@ -19,7 +19,6 @@ from draftline.target.weights import Weights
 from draftline.train.documents import gather_documents, repeatable_data
 from draftline.train.folder import RunFolder
 from draftline.train.placement import Layout
-from draftline.train.precision import check_precision
 from draftline.train.recipe import DEFAULT_EPOCHS, Recipe, choose_recipe, fit_documents, given_options
 
 FORMAT_VERSION = 1
@@ -57,17 +56,13 @@ class Job:
 def find_recipe(config: TrainConfig, source: Source, on_gpu: bool) -> tuple[Recipe, DrafterSpec]:
     """When a run resumes, options left open keep the values that it began with."""
     folder = RunFolder(config.out)
-    if earlier := _read_identity(folder):
-        recipe, spec = Recipe(**earlier["recipe"]), from_config(earlier["drafter"])
-        changed = {name: value for name, value in given_options(config).items() if value != getattr(recipe, name)}
-        if changed:
-            raise _refusal(
-                folder, ", ".join(f"{flag(n)} was {getattr(recipe, n)} and is {v}" for n, v in changed.items())
-            )
-    else:
-        recipe, spec = choose_recipe(config, source, on_gpu)
-    check_precision(config, spec)
-    return recipe, spec
+    if not (earlier := _read_identity(folder)):
+        return choose_recipe(config, source, on_gpu)
+    recipe = Recipe(**earlier["recipe"])
+    changed = {name: value for name, value in given_options(config).items() if value != getattr(recipe, name)}
+    if changed:
+        raise _refusal(folder, ", ".join(f"{flag(n)} was {getattr(recipe, n)} and is {v}" for n, v in changed.items()))
+    return recipe, from_config(earlier["drafter"])
 
 
 def settle(config: TrainConfig, source: Source, layout: Layout, on_gpu: bool) -> Job:

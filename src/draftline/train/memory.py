@@ -58,7 +58,7 @@ class StepShape:
         num_layers, num_slots = len(spec.sights), num_blocks * spec.block_size
         per_layer = 4 * hidden + 3 * queries + 4 * keys + 3 * wide
         per_layer += is_fp8 * (queries - 2 * hidden - wide) // 2
-        per_layer += (2 * wide + 12 * hidden + 3 * queries) if spec.dflash2 else 0  # autograd keeps more
+        per_layer += 5 * hidden * bool(spec.dflash2)  # the inputs and taps of four convolutions
         num_held = min(num_layers, num_layers - economy.num_recomputed + 1)
         per_slot = num_held * per_layer + (2 * economy.num_recomputed + 8) * hidden
         logits = (num_slots - num_blocks) * spec.vocab_size

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from draftline.cards import Card
 from draftline.config import TrainConfig
-from draftline.drafter.spec import DrafterSpec
 from draftline.errors import InputError
 from draftline.kernels.backend import DEVICES
 from draftline.kernels.rows import FP8_ALIGNMENT
@@ -37,8 +36,3 @@ def with_hardware_defaults(config: TrainConfig, source: Source, card: Card) -> T
     if attention != "sdpa" and not has_triton:
         raise InputError(f"--attention {attention} needs a GPU and Triton. Use sdpa.")
     return replace(config, precision=precision, target_precision=target_precision, attention=attention)
-
-
-def check_precision(config: TrainConfig, spec: DrafterSpec) -> None:
-    if spec.dflash2 and config.precision == "fp8":
-        raise InputError("--precision fp8 is for --architecture dflash only. Train DFlash2 in bf16.")

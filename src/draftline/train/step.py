@@ -52,10 +52,10 @@ class Step:
         self.totals = like.new_zeros(4, dtype=torch.float32)  # as `Outcome.figures`
         self._positions = like.new_zeros(options.token_budget, dtype=torch.int64)
         with LOCK:
-            objective = Objective(borrowed, drafter.candidate_selector, options.loss, like.device, options.fp8)
+            objective = Objective(borrowed, drafter, gradients, options.loss, options.fp8)
             mask = borrowed.embedding[spec.mask_token].to(like.device)
             self.economy = options.economy or self._choose_economy()
-            kind = PlainDrafter if options.eager or spec.dflash2 else FusedDrafter
+            kind = PlainDrafter if options.eager else FusedDrafter
             self._model = kind(drafter, gradients, mask, objective, self.economy.num_recomputed)
             self._flex = compile_fixed(flex_kernel) if options.attention == "flex" else flex_kernel
 
