@@ -48,6 +48,14 @@ def test_a_seeded_run_starts_where_its_seed_ended_and_improves(run, tmp_path, ta
     assert evaluate(EvalConfig(target=target, drafter=second.drafter, prompts=prompts, max_new_tokens=20)).lossless
 
 
+def test_no_weight_of_dflash2_is_stuck_at_its_start(run):
+    still, moved = (
+        load_file(run(name, architecture="dflash2", learning_rate=rate).drafter / "model.safetensors")
+        for name, rate in (("still", 0), ("moved", 0.02))
+    )
+    assert [name for name in still if torch.equal(still[name], moved[name])] == []
+
+
 def test_a_seed_gets_a_lower_rate_and_small_batches_a_lower_one_still(target, data, tmp_path):
     def rate(**options):
         config = TrainConfig(target=target, data=data, out=tmp_path / "run", token_budget=4096, **options)

@@ -27,7 +27,11 @@ def _start_value(name: str, shape: torch.Size, head: Tensor, seed: int) -> Tenso
     # DFlash2's parts start by changing nothing, so that a DFlash drafter can seed them.
     if name.endswith("base_kernel"):
         return torch.zeros(shape).index_fill_(1, torch.tensor(0), 1)
-    if name.endswith(("kernel_projection.weight", "successor_codebook")):
+    if name.endswith(("kernel_projection.weight", "hidden_projection.weight")):
         return torch.zeros(shape)
+    if name.endswith("codebook"):  # words that the target finds alike start alike; a wider spread trains worse
+        columns = head[:, torch.arange(shape[1]) % head.shape[1]].double()
+        spread, mean = torch.std_mean(columns, 0)
+        return columns.sub_(mean).mul_(0.1 / spread.clamp(min=1e-12)).float()
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-    return torch.empty(shape).normal_(std=0.5 if name.endswith("predecessor_codebook") else 0.02, generator=generator)
+    return torch.empty(shape).normal_(std=0.02, generator=generator)
