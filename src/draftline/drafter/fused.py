@@ -65,12 +65,17 @@ class _Kept(NamedTuple):
 
 class FusedDrafter:
     def __init__(
-        self, drafter: Drafter, gradients: Mapping[str, Tensor], mask: Tensor, objective: Objective, num_recomputed: int
+        self,
+        drafter: Drafter,
+        gradients: Mapping[Tensor, Tensor],
+        mask: Tensor,
+        objective: Objective,
+        num_recomputed: int,
     ) -> None:
         """FP8 is used if the objective uses it. The first `num_recomputed` layers keep their input only."""
         self.drafter, self.spec, self.mask, self.objective = drafter, drafter.spec, mask, objective
         self.fp8, self.dtype, self.num_recomputed = objective.fp8, mask.dtype, num_recomputed
-        self.gradients: dict[Tensor, Tensor] = {drafter.get_parameter(name): total for name, total in gradients.items()}
+        self.gradients = gradients
         self.is_bare = not self.spec.dflash2
         self.norms_quantise = self.fp8 and self.is_bare  # whatever comes just before a product quantises for it
         # The first layer's few distinct rows are not worth quantising, and one of them carries nearly all the gradient.

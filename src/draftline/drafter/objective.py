@@ -44,16 +44,13 @@ def dpace_weights(chances: Tensor, counts: Tensor) -> Tensor:
 
 class Objective:
     def __init__(
-        self, borrowed: Borrowed, drafter: Drafter, gradients: Mapping[str, Tensor], options: LossOptions, fp8: bool
+        self, borrowed: Borrowed, drafter: Drafter, gradients: Mapping[Tensor, Tensor], options: LossOptions, fp8: bool
     ) -> None:
-        """Of `gradients`, it adds to those of the drafter's selector."""
+        """Of `gradients`, which are by parameter, it adds to those of the drafter's selector."""
         selector, device = drafter.candidate_selector, drafter.fc.weight.device
         self.options, self.selector, self.fp8 = options, selector, fp8
-        self.gradients = {
-            drafter.get_parameter(name): total
-            for name, total in gradients.items()
-            if name.startswith("candidate_selector.")
-        }
+        own = set(selector.parameters()) if selector else set()
+        self.gradients = {weight: total for weight, total in gradients.items() if weight in own}
         self.final_norm: Callable[[Tensor], Tensor] = borrowed.final_norm.to(device)
         self.head = Head(
             borrowed.head.to(device),

@@ -15,12 +15,16 @@ from draftline.kernels.rows import Rows
 
 class PlainDrafter:
     def __init__(
-        self, drafter: Drafter, gradients: Mapping[str, Tensor], mask: Tensor, objective: Objective, num_recomputed: int
+        self,
+        drafter: Drafter,
+        gradients: Mapping[Tensor, Tensor],
+        mask: Tensor,
+        objective: Objective,
+        num_recomputed: int,
     ) -> None:
         """Recomputes all layers, or none."""
         self.drafter, self.mask, self.objective = drafter, mask, objective
-        totals = {drafter.get_parameter(name): total for name, total in gradients.items()}
-        self.gradients = {weight: total for weight, total in totals.items() if weight not in objective.gradients}
+        self.gradients = {weight: total for weight, total in gradients.items() if weight not in objective.gradients}
         recompute = partial(checkpoint, Layer.forward, use_reentrant=False, preserve_rng_state=False)
         self.run_layer = recompute if num_recomputed else Layer.forward
 

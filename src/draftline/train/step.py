@@ -51,12 +51,13 @@ class Step:
         self.features = like.new_zeros(options.token_budget, self.shape.feature_width)  # the caller fills this
         self.totals = like.new_zeros(4, dtype=torch.float32)  # as `Outcome.figures`
         self._positions = like.new_zeros(options.token_budget, dtype=torch.int64)
+        by_parameter: dict[Tensor, Tensor] = {drafter.get_parameter(name): total for name, total in gradients.items()}
         with LOCK:
-            objective = Objective(borrowed, drafter, gradients, options.loss, options.fp8)
+            objective = Objective(borrowed, drafter, by_parameter, options.loss, options.fp8)
             mask = borrowed.embedding[spec.mask_token].to(like.device)
             self.economy = options.economy or self._choose_economy()
             kind = PlainDrafter if options.eager else FusedDrafter
-            self._model = kind(drafter, gradients, mask, objective, self.economy.num_recomputed)
+            self._model = kind(drafter, by_parameter, mask, objective, self.economy.num_recomputed)
             self._flex = compile_fixed(flex_kernel) if options.attention == "flex" else flex_kernel
 
             self._num_passes, self._pass_size = self.shape.passes(self.economy)
