@@ -20,17 +20,17 @@ import torch
 from benchmarks.measuring import DEVICE, milliseconds, now, peak_gib, profile, report, start_afresh
 from benchmarks.peers import PEERS
 from benchmarks.workloads import WORKLOADS, Workload
-from draftline.cards import Card
+from draftline.distributed.group import RankGroup
+from draftline.drafter.initial_weights import initial_weights
 from draftline.drafter.model import Drafter
 from draftline.drafter.spec import Dflash2
-from draftline.drafter.start import start_values
-from draftline.kernels.speed import measure_card
-from draftline.target.weights import Borrowed
-from draftline.train.costs import DrafterCost
-from draftline.train.memory import StepShape
+from draftline.forecast.costs import DrafterCost
+from draftline.forecast.measure import measure_device
+from draftline.forecast.memory import StepShape
+from draftline.system.gpus import DeviceSpec
+from draftline.target.weights import SharedWeights
 from draftline.train.optimizer import Optimizer
 from draftline.train.step import Step, StepOptions
-from draftline.train.team import Team
 
 _ON_GPU = DEVICE.type == "cuda"
 _MAIN, _SMALL = (WORKLOADS[name if _ON_GPU else "tiny"] for name in ("D", "Q"))
@@ -45,9 +45,9 @@ class Ours:
         table = (
             torch.empty(spec.vocab_size, spec.hidden_size, device=DEVICE, dtype=torch.bfloat16).normal_(std=0.02).cpu()
         )
-        self.borrowed, self.drafter = Borrowed(table, table), Drafter(spec, DEVICE, torch.bfloat16)
-        self.optimizer = Optimizer(self.drafter, Team(), optimizer)
-        self.optimizer.start(start_values(self.optimizer.own_shapes(), table, seed=0))
+        self.shared_weights, self.drafter = SharedWeights(table, table), Drafter(spec, DEVICE, torch.bfloat16)
+        self.optimizer = Optimizer(self.drafter, RankGroup(), optimizer)
+        self.optimizer.start(initial_weights(self.optimizer.own_shapes(), table, seed=0))
         self.build(workload)
 
     def build(self, workload: Workload, **options: Any) -> None:
@@ -56,7 +56,7 @@ class Ours:
         start_afresh()
         sizes = len(self.batch.tokens), len(self.batch.anchors), workload.length
         options = {"attention": "triton" if _ON_GPU else "sdpa", "fp8": self.fp8, **options}
-        self.step = Step(self.drafter, self.borrowed, self.optimizer.gradients, StepOptions(*sizes, **options))
+        self.step = Step(self.drafter, self.shared_weights, self.optimizer.gradients, StepOptions(*sizes, **options))
         self.step.features.normal_()
 
     def forward_backward(self) -> None:
@@ -132,13 +132,13 @@ def run_side(side: str, limit: float, **environment: str) -> dict[str, Any]:
     return json.loads(output.splitlines()[-1])
 
 
-def forecast(workload: Workload, precision: str, card: Card, measured: dict[str, Any]) -> dict[str, float]:
+def forecast(workload: Workload, precision: str, card: DeviceSpec, measured: dict[str, Any]) -> dict[str, float]:
     """What `plan` expects of the same step, and that over what was measured."""
     num_anchors = workload.num_documents * workload.anchors
     shape = StepShape(workload.spec, workload.num_documents * workload.length, num_anchors, precision)
-    cost, economy = DrafterCost(shape, "adamw", card), shape.choose_economy(None, None)
-    step_ms = 1000 * (cost.batch_seconds(economy, num_anchors, workload.length / 2) + cost.update_seconds(1))
-    gib = (cost.resident_bytes(1) + shape.activation_bytes(economy)) / 2**30
+    cost, memory_plan = DrafterCost(shape, "adamw", card), shape.choose_memory_plan(None, None)
+    step_ms = 1000 * (cost.batch_seconds(memory_plan, num_anchors, workload.length / 2) + cost.update_seconds(1))
+    gib = (cost.resident_bytes(1) + shape.activation_bytes(memory_plan)) / 2**30
     return {
         "step_ms": round(step_ms, 1),
         "peak_gib": round(gib, 2),
@@ -159,7 +159,7 @@ def main() -> None:
         print(json.dumps(measure_side(arguments.side, arguments.began)))
         return
 
-    card = measure_card(DEVICE)
+    card = measure_device(DEVICE)
     results: dict[str, Any] = {"ceiling_tflops": card.tflops, "bandwidth_gb_s": round(card.bandwidth / 1e9)}
     print(results, file=sys.stderr, flush=True)
     start_afresh()

@@ -20,7 +20,7 @@ _KINDS = {
     "products": ("nvjet", "gemm", "cutlass", "cublas"),
     "attention": ("_attend", "_query_gradient", "_key_value_gradient", "flex", "flash", "fmha", "sdpa"),
     "delta rule": ("chunk_", "_convolve"),
-    "softmax": ("_other_words", "_distil"),
+    "softmax": ("_other_tokens", "_distil"),
     "quantising": ("_quantise", "_transpose"),
     "norms and activations": ("_norm", "_swiglu", "_gated"),
 }

@@ -17,7 +17,7 @@ from transformers import Qwen3Config
 from benchmarks.measuring import DEVICE, now
 from benchmarks.workloads import WORKLOADS, Workload
 from draftline.drafter.spec import DrafterSpec
-from draftline.target.model import load_model
+from draftline.target.hf.model import load_model
 from draftline.target.source import Source
 
 Halves = tuple[Callable[[], object], Callable[[], object]]  # forward with backward, and the update
@@ -42,13 +42,13 @@ def _prepare(workload: Workload, attention: str) -> tuple[Qwen3Config, torch.Ten
         hidden_size=spec.hidden_size,
         intermediate_size=spec.intermediate_size,
         vocab_size=spec.vocab_size,
-        num_hidden_layers=len(spec.sights),
+        num_hidden_layers=len(spec.patterns),
         num_attention_heads=spec.num_heads,
         num_key_value_heads=spec.num_key_heads,
         head_dim=spec.head_dim,
-        use_sliding_window=spec.sights[0].window is not None,
-        sliding_window=spec.sights[0].window,
-        layer_types=["sliding_attention" if sight.window else "full_attention" for sight in spec.sights],
+        use_sliding_window=spec.patterns[0].window is not None,
+        sliding_window=spec.patterns[0].window,
+        layer_types=["sliding_attention" if pattern.window else "full_attention" for pattern in spec.patterns],
     )
     config._attn_implementation = attention if _ON_GPU else "sdpa"
     tokens = torch.from_numpy(workload.batch().tokens).view(shape).to(DEVICE)

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import psutil
 
-from draftline.hardware import count_cores
+from draftline.system.hardware import count_cores
 
 SENTENCE = "the tide turns when the moon pulls water across shallow bays and every harbour keeps its own table of hours"
 
@@ -65,17 +65,18 @@ def measure(target: str, data: Path, cache: Path) -> tuple[dict, float, float, i
 def packing(target: str, data: str, token_budget: int, scratch: Path) -> float:
     """The share of an epoch's batches that documents fill."""
     from draftline.config import TargetOptions
-    from draftline.data.layouts import Columns
-    from draftline.data.plan import Plan, split
     from draftline.data.prepare import prepare
+    from draftline.data.read.layouts import Columns
+    from draftline.data.schedule import BatchSchedule
+    from draftline.data.split import split_by_record
     from draftline.data.store import Documents
     from draftline.data.tokenise import Tokeniser
     from draftline.target.source import Source
 
     tokeniser = Tokeniser(Source.open(TargetOptions(target=target)).chat, Columns(), token_budget)
     documents = Documents(prepare([Path(data)], tokeniser, scratch).folder)
-    training, _ = split(documents)
-    batches = Plan(documents, training, token_budget, num_anchors=1, seed=0).epoch(0)
+    training, _ = split_by_record(documents)
+    batches = BatchSchedule(documents, training, token_budget, num_anchors=1, seed=0).epoch(0)
     return documents.lengths[training].sum() / (len(batches) * token_budget)
 
 

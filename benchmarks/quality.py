@@ -18,21 +18,21 @@ from benchmarks import peers
 from benchmarks.measuring import DEVICE, now, report, start_afresh
 from draftline.cli import parse
 from draftline.config import TargetOptions
-from draftline.data.plan import assemble
-from draftline.drafter import layout
+from draftline.data.schedule import assemble
+from draftline.distributed.layout import Layout
+from draftline.distributed.network import Network
 from draftline.drafter.spec import choose_taps
-from draftline.evaluate.walk import walk
-from draftline.hardware import DTYPES, present_card
+from draftline.evaluate.teacher_forcing import teacher_forced_rounds
+from draftline.forecast.precision import with_hardware_defaults
+from draftline.formats import zlab
+from draftline.run.folder import RunFolder
+from draftline.run.job import resolve_job
+from draftline.system.hardware import DTYPES, describe_device
 from draftline.target.features import load_target
-from draftline.target.model import load_model
+from draftline.target.hf.model import load_model
 from draftline.target.preflight import relative_error
 from draftline.target.source import Source
 from draftline.target.weights import Weights
-from draftline.train.folder import RunFolder
-from draftline.train.job import settle
-from draftline.train.network import Network
-from draftline.train.placement import Layout
-from draftline.train.precision import with_hardware_defaults
 from draftline.train.roles import play_role
 from draftline.train.step import Step, StepOptions
 
@@ -51,7 +51,11 @@ class Judge:
     """Holds the target's answers, of at most 128 tokens, and their features."""
 
     def __init__(self, source: Source, prompts: Path) -> None:
-        self.source, self.borrowed, stop = source, Weights(source).borrow(_DTYPE), source.tokenizer.eos_token_id
+        self.source, self.shared_weights, stop = (
+            source,
+            Weights(source).read_shared(_DTYPE),
+            source.tokenizer.eos_token_id,
+        )
         rows = [prompt_tokens(source, json.loads(line)["prompt"]) for line in prompts.read_text().splitlines()]
         padded = source.tokenizer.pad({"input_ids": rows}, padding_side="left", return_tensors="pt").to(DEVICE)
         answers = load_model(source, DEVICE, torch.float32).generate(**padded, max_new_tokens=128, do_sample=False)
@@ -81,12 +85,12 @@ class Judge:
         return [round(error, 4) for error in (errors.sum((0, 1)) / sum(b.num_tokens for b in self.batches)).tolist()]
 
     def __call__(self, folder: Path) -> dict[str, float]:
-        drafter = layout.load(str(folder), DEVICE, _DTYPE)
+        drafter = zlab.load(str(folder), DEVICE, _DTYPE)
         options = StepOptions(self.budget, _ANCHORS, self.longest, _ATTENTION, eager=True)
-        step, counts = Step(drafter, self.borrowed, {}, options), []
+        step, counts = Step(drafter, self.shared_weights, {}, options), []
         for batch, features in zip(self.batches, self.features, strict=True):
             step.features.copy_(features.flatten(1))
-            counts.append((len(batch.anchors), len(walk(batch.anchors, step.validate(batch)).lengths)))
+            counts.append((len(batch.anchors), len(teacher_forced_rounds(batch.anchors, step.validate(batch)).lengths)))
         tokens, rounds = np.sum(counts, 0).tolist()
         return {"every_fourth_prompt": round(counts[0][0] / counts[0][1], 3), "all_prompts": round(tokens / rounds, 3)}
 
@@ -96,7 +100,9 @@ def run_ours(source: Source, flags: list[str]) -> dict[str, Any]:
     config: Any = parse(["train", "--validate-every=1000000", *flags])[0]
     folder = RunFolder(config.out)
     with folder.locked():
-        job = settle(with_hardware_defaults(config, source, present_card(DEVICE)), source, Layout(0, 1), _ON_GPU)
+        job = resolve_job(
+            with_hardware_defaults(config, source, describe_device(DEVICE)), source, Layout(0, 1), _ON_GPU
+        )
         began = now()
         play_role(job, Network(), lambda row, is_saved: None)
     total, rows = now() - began, folder.read_metrics()

@@ -14,7 +14,7 @@ import torch
 from benchmarks.measuring import DEVICE
 from benchmarks.quality import prompt_tokens
 from draftline.config import TargetOptions
-from draftline.target.model import load_model
+from draftline.target.hf.model import load_model
 from draftline.target.source import Source
 
 

@@ -13,13 +13,13 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5TextModel
 
 from benchmarks.measuring import DEVICE, milliseconds, peak_gib, profile, report, start_afresh
 from benchmarks.workloads import target_config
-from draftline.data.plan import assemble
+from draftline.data.schedule import assemble
 from draftline.drafter.spec import spread_taps
 from draftline.kernels.delta import fla_kernel
-from draftline.target.fused_layers import FusedLayer
-from draftline.target.model import tapped
+from draftline.target.fast.features import FastTarget
+from draftline.target.fast.layers import FusedLayer
+from draftline.target.hf.model import tapped
 from draftline.target.preflight import relative_error
-from draftline.target.tuned import TunedTarget
 
 _ON_GPU = DEVICE.type == "cuda"
 _CONFIG = target_config(tiny=not _ON_GPU)
@@ -56,7 +56,7 @@ def measure_ours(precision: str, peer: dict[str, Any], wanted: torch.Tensor) -> 
     for layer in model.layers[: _TAPS[-1] + 1]:
         layers.append(FusedLayer(layer, _CONFIG, precision == "fp8"))
         layer.to("meta")
-    target = TunedTarget(model.embed_tokens.weight.detach(), model.rotary_emb, layers, _TAPS)
+    target = FastTarget(model.embed_tokens.weight.detach(), model.rotary_emb, layers, _TAPS)
     del model
     for name, tokens in _TOKENS.items():
         start_afresh()

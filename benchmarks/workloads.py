@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from transformers import Qwen3_5TextConfig
 
-from draftline.data.plan import Batch, assemble
-from draftline.drafter.spec import DrafterSpec, Sight
+from draftline.data.schedule import Batch, assemble
+from draftline.drafter.spec import AttentionPattern, DrafterSpec
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Workload:
 
     def tflop(self) -> float:
         """Of the matrix products in a plain forward and backward pass, attention aside. What we skip still counts."""
-        spec, num_layers = self.spec, len(self.spec.sights)
+        spec, num_layers = self.spec, len(self.spec.patterns)
         queries, keys, _ = spec.qkv_sizes
         slot = 6 * num_layers * (2 * queries + 2 * keys + 3 * spec.intermediate_size)
         block = spec.block_size * slot + (spec.block_size - 1) * 4 * spec.vocab_size
@@ -41,7 +41,7 @@ _FLAGSHIP = DrafterSpec(
     num_key_heads=8,
     head_dim=128,
     vocab_size=248320,
-    sights=(Sight(2048, True),) * 4 + (Sight(None, False),),
+    patterns=(AttentionPattern(2048, True),) * 4 + (AttentionPattern(None, False),),
     block_size=16,
     taps=(1, 16, 31, 46, 61),
     num_target_layers=64,
@@ -54,7 +54,9 @@ _TINY = {"hidden_size": 64, "intermediate_size": 128, "num_heads": 4, "num_key_h
 
 WORKLOADS = {
     "D": Workload(_FLAGSHIP, 1, 4096, 512),
-    "Q": Workload(replace(_FLAGSHIP, **_SMALL, vocab_size=49152, sights=(Sight(None, False),) * 5), 16, 256, 64),
+    "Q": Workload(
+        replace(_FLAGSHIP, **_SMALL, vocab_size=49152, patterns=(AttentionPattern(None, False),) * 5), 16, 256, 64
+    ),
     "tiny": Workload(replace(_FLAGSHIP, **_TINY, vocab_size=512), 1, 128, 16),
 }
 

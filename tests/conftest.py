@@ -9,8 +9,8 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
 
+from draftline.engine import client
 from draftline.kernels import backend
-from draftline.regenerate import client
 from tests import tiny
 from tests.mock_server import Mock
 
@@ -90,7 +90,7 @@ def index_as_new_numpy_allows(monkeypatch):
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
 
 
-@pytest.fixture(params=["twin", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["reference", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     """Each way in which an operation can run: as its twin, as a kernel in Triton's interpreter, and on a GPU."""
     if request.param == "interpreter":

@@ -6,20 +6,20 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from draftline.data.plan import Batch, assemble
+from draftline.data.schedule import Batch, assemble
 from draftline.drafter.model import Drafter
-from draftline.drafter.spec import DrafterSpec, Sight
-from draftline.target.weights import Borrowed
+from draftline.drafter.spec import AttentionPattern, DrafterSpec
+from draftline.target.weights import SharedWeights
 from draftline.train.step import Step, StepOptions
 
 CPU = torch.device("cpu")
 MODES = {
-    "full": (Sight(None, False),) * 2,
-    "full causal": (Sight(None, True),) * 2,
-    "sliding": (Sight(9, False),) * 2,
-    "sliding causal": (Sight(9, True),) * 2,
-    "mixed": (Sight(9, True), Sight(None, True)),
-    "window within the block": (Sight(3, False),) * 2,
+    "full": (AttentionPattern(None, False),) * 2,
+    "full causal": (AttentionPattern(None, True),) * 2,
+    "sliding": (AttentionPattern(9, False),) * 2,
+    "sliding causal": (AttentionPattern(9, True),) * 2,
+    "mixed": (AttentionPattern(9, True), AttentionPattern(None, True)),
+    "window within the block": (AttentionPattern(3, False),) * 2,
 }
 SMALL_RUN = {"token_budget": 128, "anchors": 8, "block_size": 4, "layers": 2, "precision": "fp32", "device": "cpu"}
 
@@ -36,7 +36,7 @@ def make_spec(mode="mixed", **changes):
         "num_key_heads": 2,
         "head_dim": 16,
         "vocab_size": 272,
-        "sights": MODES[mode],
+        "patterns": MODES[mode],
         "block_size": 5,
         "taps": (0, 2),
         "num_target_layers": 4,
@@ -68,19 +68,19 @@ def make_tables(spec, dtype=torch.float32):
     tables = torch.randn(2, spec.vocab_size, spec.hidden_size, generator=torch.Generator().manual_seed(1))
     final_norm = torch.nn.RMSNorm(spec.hidden_size, 1e-6, dtype=dtype).requires_grad_(False)
     final_norm.weight.copy_(2 + tables[0, 0])
-    return Borrowed(tables[0].to(dtype), (tables[1] * spec.hidden_size**-0.5).to(dtype), final_norm)
+    return SharedWeights(tables[0].to(dtype), (tables[1] * spec.hidden_size**-0.5).to(dtype), final_norm)
 
 
 def make_step(spec, device=CPU, dtype=torch.float32, token_budget=64, num_anchors=12, attention="sdpa", **options):
     """A step whose features are filled, and its gradients."""
-    drafter, borrowed, generator = (
+    drafter, shared_weights, generator = (
         make_drafter(spec, device, dtype),
         make_tables(spec, dtype),
         torch.Generator().manual_seed(2),
     )
     gradients = {name: torch.zeros_like(value, dtype=torch.float32) for name, value in drafter.named_parameters()}
     step = Step(
-        drafter, borrowed, gradients, StepOptions(token_budget, num_anchors, token_budget, attention, **options)
+        drafter, shared_weights, gradients, StepOptions(token_budget, num_anchors, token_budget, attention, **options)
     )
     step.features.copy_(torch.randn(step.features.shape, generator=generator))
     return step, gradients

@@ -1,12 +1,16 @@
 """The public interface: a function for each command, and its result. Their options are in `draftline.config`."""
 
-from draftline.demo.command import demo
-from draftline.evaluate.command import Evaluation, evaluate
-from draftline.inspect import Inspection, inspect
-from draftline.plan import Forecast, plan
-from draftline.regenerate.command import Regeneration, regenerate
-from draftline.report.training import train
-from draftline.train.command import TrainResult
+from draftline.commands.demo import demo
+from draftline.commands.evaluate import evaluate
+from draftline.commands.inspect import inspect
+from draftline.commands.plan import plan
+from draftline.commands.regenerate import regenerate
+from draftline.commands.train import train
+from draftline.data.inspection import Inspection
+from draftline.evaluate.result import Evaluation
+from draftline.forecast.result import Forecast
+from draftline.generate.task import Regeneration
+from draftline.run.result import TrainResult
 
 __all__ = [
     "Evaluation",

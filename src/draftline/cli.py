@@ -101,13 +101,13 @@ def parse(arguments: Sequence[str] | None) -> tuple[Options, bool]:
 
 
 def _run(config: Options, as_json: bool) -> str | None:
-    from draftline.progress import quieten_libraries
     from draftline.report.console import showing_progress
+    from draftline.system.progress import quieten_libraries
 
     quieten_libraries()
     with showing_progress():
         if isinstance(config, InspectConfig):  # it starts seconds sooner without the others' imports
-            from draftline.inspect import inspect
+            from draftline.commands.inspect import inspect
             from draftline.report.inspection import describe_inspection
 
             inspection = inspect(config)

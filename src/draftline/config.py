@@ -14,8 +14,9 @@ from dataclasses import MISSING, Field, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from draftline.cards import CARDS
 from draftline.errors import InputError
+
+GPU_NAMES = ("a100-40gb", "a100", "h100", "h200", "b200", "l40s", "4090", "5090")  # system/gpus.py has their figures
 
 
 def option(help: str, default: Any = MISSING, *, least: float | None = None, metavar: str | None = None) -> Any:
@@ -238,14 +239,16 @@ class PlanConfig(TrainConfig):
 
     out: str = option("where the run would go; nothing is written", ".", metavar="DIR")
     gpus: int | None = option("how many to plan for (default: those that are here)", None, least=1)
-    card: str | None = option(f"{', '.join(CARDS)} (default: measure the present one)", None, metavar="NAME")
+    card: str | None = option(f"{', '.join(GPU_NAMES)} (default: measure the present one)", None, metavar="NAME")
     gpus_per_node: int = option("more GPUs than this take several nodes", 8, least=1)
     network_gbps: float = option("Gbit/s between a node and the others", 400.0, least=0.001)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.card and self.card.lower() not in CARDS:
-            raise InputError(f"--card cannot be {self.card!r}. Choose from {', '.join(CARDS)}, or plan on that card.")
+        if self.card and self.card.lower() not in GPU_NAMES:
+            raise InputError(
+                f"--card cannot be {self.card!r}. Choose from {', '.join(GPU_NAMES)}, or plan on that card."
+            )
         if self.device == "cpu" and (self.card or self.gpus):
             raise InputError("--card and --gpus plan for GPUs. Leave them out, or --device cpu.")
 

@@ -5,8 +5,8 @@ import importlib.util
 from itertools import groupby
 from pathlib import Path
 
-from draftline.data.chat import Chat
-from draftline.data.layouts import Columns, recognise
+from draftline.data.chat.tokens import Chat
+from draftline.data.read.layouts import Columns, recognise
 from tests import tiny
 
 STOPS = ["<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|return|>", "<|call|>", "<|user|>", "<|observation|>"]

@@ -7,10 +7,11 @@ from transformers import AutoTokenizer
 
 from draftline.data import cache
 from draftline.data import prepare as module
-from draftline.data.chat import Chat
-from draftline.data.layouts import Columns
-from draftline.data.plan import Plan, split
+from draftline.data.chat.tokens import Chat
 from draftline.data.prepare import prepare
+from draftline.data.read.layouts import Columns
+from draftline.data.schedule import BatchSchedule
+from draftline.data.split import split_by_record
 from draftline.data.store import Documents
 from draftline.data.tokenise import Tokeniser
 from draftline.errors import InputError
@@ -162,6 +163,8 @@ def test_packing_fills_the_token_budget(tmp_path, shared_data):
     tokenizer = AutoTokenizer.from_pretrained(tiny.SMOLLM2)
     path, chat = Path(shared_data, "smollm2-answers.jsonl.gz"), Chat(tokenizer, [tokenizer.eos_token_id])
     documents = Documents(run(tmp_path, path, chat=chat, max_length=8192).folder)
-    training, _ = split(documents)
+    training, _ = split_by_record(documents)
     assert len(documents) == 30_259
-    assert documents.lengths[training].sum() >= 0.97 * 8192 * Plan(documents, training, 8192, 1, 0).count_batches(1)
+    assert documents.lengths[training].sum() >= 0.97 * 8192 * BatchSchedule(
+        documents, training, 8192, 1, 0
+    ).count_batches(1)

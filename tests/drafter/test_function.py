@@ -6,12 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from draftline.drafter import layout
 from draftline.drafter.blocks import make_blocks, slot_positions, visible_spans
-from draftline.drafter.preflight import check_export
 from draftline.drafter.spec import Dflash2
 from draftline.errors import InputError, PreflightError
 from draftline.evaluate.decode import Proposer, Sampler
+from draftline.formats import zlab
+from draftline.formats.preflight import check_export
 from draftline.kernels.block_attention import PerBlockAttention
 from tests.helpers import CPU, MODES, make_batch, make_drafter, make_spec
 
@@ -25,8 +25,8 @@ def trained_blocks(drafter, features=FEATURES):
     """[anchors, block size, hidden], all blocks of the batch at once."""
     spec, blocks = drafter.spec, make_blocks(BATCH, 9, drafter.spec.block_size, EMBEDDING)
     attends = {
-        sight: PerBlockAttention(visible_spans(blocks.anchors, blocks.positions, 5, 64, sight), 64 + 45, 30)
-        for sight in spec.sights
+        pattern: PerBlockAttention(visible_spans(blocks.anchors, blocks.positions, 5, 64, pattern), 64 + 45, 30)
+        for pattern in spec.patterns
     }
     context = drafter.context(features, torch.from_numpy(BATCH.positions))
     hidden = drafter.embed(blocks.embedded, EMBEDDING[spec.mask_token], 5)
@@ -66,7 +66,7 @@ def assert_equals_dflash(folder, drafter):
 @pytest.mark.parametrize("mode", MODES)
 def test_export_equals_the_dflash_package(tmp_path, mode, dflash2):
     drafter = make_drafter(make_spec(mode, dflash2=dflash2))
-    layout.export(drafter, tmp_path / "drafter")
+    zlab.export(drafter, tmp_path / "drafter")
     assert_equals_dflash(tmp_path / "drafter", drafter)
 
 
@@ -82,10 +82,10 @@ def test_export_equals_the_dflash_package(tmp_path, mode, dflash2):
 )
 def test_other_trainers_drafters_are_read_as_dflash_reads_them(tmp_path, changes):
     folder = tmp_path / "drafter"
-    layout.export(make_drafter(make_spec(attention_bias="attention_bias" in changes)), folder)
+    zlab.export(make_drafter(make_spec(attention_bias="attention_bias" in changes)), folder)
     config = json.loads((folder / "config.json").read_text()) | changes
     (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
-    assert_equals_dflash(folder, layout.load(str(folder), CPU, torch.float32))
+    assert_equals_dflash(folder, zlab.load(str(folder), CPU, torch.float32))
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -119,7 +119,7 @@ def test_labels_are_the_next_tokens_until_the_answer_ends():
 
 
 def test_the_config_has_what_each_engine_looks_for():
-    config = layout.to_config(make_spec("mixed"))
+    config = zlab.to_config(make_spec("mixed"))
     inner = config["dflash_config"]
     assert (config["architectures"], config["model_type"]) == (["DFlashDraftModel"], "qwen3")
     assert (inner["mask_token_id"], inner["target_layer_ids"], inner["block_size"]) == (259, [0, 2], 5)
@@ -139,17 +139,17 @@ def test_the_config_has_what_each_engine_looks_for():
     ],
 )
 def test_a_drafter_that_would_be_misread_is_refused(tmp_path, changes, words):
-    layout.export(make_drafter(make_spec()), tmp_path / "drafter")
-    (tmp_path / "drafter/config.json").write_text(json.dumps(layout.to_config(make_spec()) | changes))
+    zlab.export(make_drafter(make_spec()), tmp_path / "drafter")
+    (tmp_path / "drafter/config.json").write_text(json.dumps(zlab.to_config(make_spec()) | changes))
     with pytest.raises(InputError, match=words):
-        layout.load(str(tmp_path / "drafter"), CPU, torch.float32)
+        zlab.load(str(tmp_path / "drafter"), CPU, torch.float32)
 
 
 class TestPreflightFindsPlantedFaults:
     def test_a_lost_config_key(self, tmp_path, monkeypatch):
-        sound = layout.to_config
-        monkeypatch.setattr(layout, "to_config", lambda spec: sound(spec) | {"use_sliding_window": False})
-        with pytest.raises(PreflightError, match=r"export reloads.*sights"):
+        sound = zlab.to_config
+        monkeypatch.setattr(zlab, "to_config", lambda spec: sound(spec) | {"use_sliding_window": False})
+        with pytest.raises(PreflightError, match=r"export reloads.*patterns"):
             check_export(make_drafter(make_spec()), tmp_path / "scratch")
 
     def test_swapped_tensors(self, tmp_path, monkeypatch):
@@ -160,7 +160,7 @@ class TestPreflightFindsPlantedFaults:
             save_file(stored | {keys: stored[values], values: stored[keys]}, path)
 
         check_export(make_drafter(make_spec()), tmp_path / "scratch")
-        monkeypatch.setattr(layout, "save_file", swapping)
+        monkeypatch.setattr(zlab, "save_file", swapping)
         with pytest.raises(PreflightError, match=r"export reloads.*output differs"):
             check_export(make_drafter(make_spec()), tmp_path / "scratch")
         assert not list(tmp_path.iterdir())

@@ -10,33 +10,35 @@ from draftline.drafter.objective import LossOptions
 from draftline.drafter.spec import Dflash2
 from draftline.evaluate.decode import Proposer
 from tests.helpers import error, make_batch, make_drafter, make_spec, make_step, make_tables
-from tests.kernels.test_head import plain_losses
+from tests.kernels.test_head import reference_losses
 
 BATCH = make_batch((30, 7, 24), 64, 11)
 
 
 def obvious(spec, options, features):
-    drafter, borrowed = make_drafter(spec).double(), make_tables(spec, torch.float64)
+    drafter, shared_weights = make_drafter(spec).double(), make_tables(spec, torch.float64)
     features, last = features.double().split([spec.feature_size, features.shape[1] - spec.feature_size], 1)
-    lengths, total, total_weight = (make_blocks(BATCH, 11, 5, borrowed.embedding).weights > 0).sum(1), 0, 0
+    lengths, total, total_weight = (make_blocks(BATCH, 11, 5, shared_weights.embedding).weights > 0).sum(1), 0, 0
     for anchor, length in zip(BATCH.anchors, lengths.tolist(), strict=True):
         proposer, tokens = (
-            Proposer(drafter, borrowed.embedding),
+            Proposer(drafter, shared_weights.embedding),
             torch.tensor(BATCH.tokens[anchor : anchor + length + 1]),
         )
         proposer.extend(features[anchor - BATCH.positions[anchor] : anchor])
         hidden = proposer.block(tokens[0], 5)[1 : length + 1]
-        logits = hidden @ borrowed.head.T
+        logits = hidden @ shared_weights.head.T
         teacher = (
-            borrowed.final_norm(last[anchor : anchor + length]) @ borrowed.head.T if options.needs_teacher else None
+            shared_weights.final_norm(last[anchor : anchor + length]) @ shared_weights.head.T
+            if options.needs_teacher
+            else None
         )
         labels = teacher.argmax(1) if options.labels == "argmax" else tokens[1:]
-        losses = plain_losses(options.loss, logits, teacher, labels)
-        chances = logits.softmax(1)[range(length), labels].tolist()
+        losses = reference_losses(options.loss, logits, teacher, labels)
+        label_probs = logits.softmax(1)[range(length), labels].tolist()
         for slot in range(length):
             weight = math.exp(-slot / (4 * (5 / 8) ** 0.8))
             if options.slot_weights == "dpace":
-                weight = sum(math.prod(0.5 + 0.5 * q for q in chances[: end + 1]) for end in range(slot, length))
+                weight = sum(math.prod(0.5 + 0.5 * q for q in label_probs[: end + 1]) for end in range(slot, length))
             total, total_weight = total + weight * losses[slot], total_weight + weight
             if selector := drafter.candidate_selector:
                 best, words = logits[slot].detach().topk(selector.top_k)

@@ -9,12 +9,12 @@ from transformers import AutoModelForCausalLM
 from draftline.api import evaluate
 from draftline.cli import main
 from draftline.config import EvalConfig, TargetOptions
-from draftline.drafter import layout
 from draftline.drafter.spec import Dflash2
 from draftline.errors import InputError
 from draftline.evaluate.decode import Sampler, decode
-from draftline.target.model import load_model
-from draftline.target.reader import Reader
+from draftline.formats import zlab
+from draftline.target.hf.model import load_model
+from draftline.target.hf.reader import Reader
 from draftline.target.source import Source
 from tests import tiny
 from tests.helpers import CPU, error, make_drafter, make_spec
@@ -75,7 +75,7 @@ def test_sampled_answers_follow_the_target(tmp_path, dflash2):
 
 @pytest.fixture
 def given(tmp_path, target):
-    layout.export(make_drafter(make_spec()), tmp_path / "drafter")
+    zlab.export(make_drafter(make_spec()), tmp_path / "drafter")
     prompts = [{"prompt": "one", "source": "a"}, {"prompt": "two", "source": "b"}, *tiny.conversations(1)]
     return {
         "target": target,
@@ -94,7 +94,7 @@ def test_json_is_one_object_and_nothing_else(given, capsys):
 
 
 def test_drafters_and_block_sizes_share_one_table(given, tmp_path, capsys):
-    layout.export(make_drafter(make_spec("sliding causal", taps=(1,))), tmp_path / "other")
+    zlab.export(make_drafter(make_spec("sliding causal", taps=(1,))), tmp_path / "other")
     drafters, usual = [str(given["drafter"]), str(tmp_path / "other")], given | {"max_new_tokens": 9}
     both = evaluate(EvalConfig(**usual | {"drafter": drafters}, block_size=[2, 5], temperature=2)).drafters
     assert [(one.drafter, len(one.by_slot)) for one in both] == [(name, slots) for name in drafters for slots in (1, 4)]
@@ -113,7 +113,7 @@ def test_changed_text_is_noticed(given, monkeypatch):
 
 
 def test_a_drafter_for_another_target_is_refused(given):
-    layout.export(make_drafter(make_spec(num_target_layers=9)), given["drafter"])
+    zlab.export(make_drafter(make_spec(num_target_layers=9)), given["drafter"])
     with pytest.raises(InputError, match="num_target_layers 9"):
         evaluate(EvalConfig(**given))
 
@@ -124,7 +124,7 @@ def test_rounds_equal_the_dflash_packages_on_a_real_drafter(shared_data, monkeyp
     source, folder = Source.open(TargetOptions(target=tiny.SMOLLM2)), shared_data / "specforge-drafter"
     model, message = load_model(source, CPU, torch.float32), {"role": "user", "content": "What is 12 times 14?"}
     prompt = source.tokenizer.apply_chat_template([message], add_generation_prompt=True)["input_ids"]
-    ours = decode(model, layout.load(str(folder), CPU, torch.float32), prompt, 32, source.stop_tokens, Sampler())
+    ours = decode(model, zlab.load(str(folder), CPU, torch.float32), prompt, 32, source.stop_tokens, Sampler())
     drafter = dflash.DFlashDraftModel.from_pretrained(folder, dtype=torch.float32)
     theirs = dflash.dflash_generate(drafter, model, torch.tensor([prompt]), 32, [2], return_stats=True)
     assert ours.rounds == theirs.acceptance_lengths and max(ours.rounds) > 2

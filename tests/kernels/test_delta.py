@@ -18,12 +18,12 @@ def test_convolution_restarts_at_each_document(device):
     assert error(convolve(heads, taps, positions, unit=True), F.normalize(wanted, dim=-1)) < 1e-5
 
 
-@pytest.mark.parametrize("kind", ["twin", pytest.param("fla", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("kind", ["reference", pytest.param("fla", marks=pytest.mark.gpu)])
 def test_recurrence_equals_a_loop_over_tokens(kind):
     if kind == "fla" and not fla_kernel():
         pytest.skip("needs fla")
-    device, dtype = (CPU, torch.float32) if kind == "twin" else (torch.device("cuda"), torch.bfloat16)
-    key_heads, heads, dim = (2, 6, 16) if kind == "twin" else (16, 48, 128)
+    device, dtype = (CPU, torch.float32) if kind == "reference" else (torch.device("cuda"), torch.bfloat16)
+    key_heads, heads, dim = (2, 6, 16) if kind == "reference" else (16, 48, 128)
     query, key = F.normalize(torch.randn(2, sum(LENGTHS), key_heads, dim, device=device), dim=-1).to(dtype)
     value, beta = torch.randn(sum(LENGTHS), heads, dim).to(query), torch.rand(sum(LENGTHS), heads).to(query)
     decay = -torch.rand(sum(LENGTHS), heads, device=device) * torch.logspace(-3, 1, heads, device=device)
@@ -36,4 +36,4 @@ def test_recurrence_equals_a_loop_over_tokens(kind):
         state = state + beta[row, :, None, None] * k.mT @ (value[row, :, None] - k @ state)
         wanted.append((q @ state)[:, 0] * dim**-0.5)
     found = delta_rule(query, key, value, decay, beta, Bounds(bounds, bounds.to(device)))
-    assert error(found, torch.stack(wanted)) < (1e-5 if kind == "twin" else 0.02)
+    assert error(found, torch.stack(wanted)) < (1e-5 if kind == "reference" else 0.02)

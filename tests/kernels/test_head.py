@@ -12,7 +12,7 @@ from tests.helpers import error
 LOSSES = ["ce", "kl", "lk"]
 
 
-def plain_losses(loss, logits, teacher, labels):
+def reference_losses(loss, logits, teacher, labels):
     if loss == "ce":
         return F.cross_entropy(logits, labels, reduction="none")
     divergence = (teacher.softmax(1) * (teacher.log_softmax(1) - logits.log_softmax(1))).sum(1)
@@ -21,12 +21,12 @@ def plain_losses(loss, logits, teacher, labels):
     return divergence if loss == "kl" else share * divergence + (1 - share) * (1 - overlap)
 
 
-def compare(device, loss, num_rows, num_words, dtype=torch.float32, fp8=False, sharpness=1.0, teacher_labels=False):
+def compare(device, loss, num_rows, vocab_size, dtype=torch.float32, fp8=False, sharpness=1.0, teacher_labels=False):
     """Relative errors of the losses and of their gradients."""
     torch.manual_seed(0)
-    weight = (torch.randn(num_words, 64, device=device) / 4 + 0.3).to(dtype)  # real heads have a large common part
-    labels = torch.randint(num_words, (num_rows,), device=device)
-    labels[-1] = num_words - 1
+    weight = (torch.randn(vocab_size, 64, device=device) / 4 + 0.3).to(dtype)  # real heads have a large common part
+    labels = torch.randint(vocab_size, (num_rows,), device=device)
+    labels[-1] = vocab_size - 1
     hidden, teacher = (torch.randn(2, num_rows, 64, device=device) * sharpness).to(dtype)
     hidden[::4] = (weight[labels[::4]] - 0.3) * 4 * sharpness  # rows that are right
     teacher[::2] = 0.7 * hidden[::2] + 0.3 * teacher[::2]
@@ -36,11 +36,11 @@ def compare(device, loss, num_rows, num_words, dtype=torch.float32, fp8=False, s
 
     leaf, taught = hidden.double().requires_grad_(), teacher.double() @ weight.double().T
     logits, labels = leaf @ weight.double().T, taught.argmax(1) if teacher_labels else labels
-    losses = plain_losses(loss, logits, taught, labels)
+    losses = reference_losses(loss, logits, taught, labels)
     losses.sum().backward()
     if dtype == torch.float32 and not fp8:
         assert torch.equal(result.correct, logits.argmax(1) == labels) and result.correct.any()
-        assert error(result.chance, logits.softmax(1).gather(1, labels[:, None])[:, 0]) < 1e-4
+        assert error(result.label_prob, logits.softmax(1).gather(1, labels[:, None])[:, 0]) < 1e-4
     return error(result.loss, losses), error(result.gradient, leaf.grad)
 
 
@@ -65,9 +65,9 @@ def test_fp8_with_a_vocabulary_that_needs_padding(device, loss):
     assert losses < 0.03 and gradient < 0.1
 
 
-@pytest.mark.parametrize("num_words", [64, 272, 301, 4096])
-def test_top_k_equals_pytorchs(num_words):
-    logits = torch.randperm(5 * (num_words + 3)).view(5, -1).float()[:, :num_words]
+@pytest.mark.parametrize("vocab_size", [64, 272, 301, 4096])
+def test_top_k_equals_pytorchs(vocab_size):
+    logits = torch.randperm(5 * (vocab_size + 3)).view(5, -1).float()[:, :vocab_size]
     logits[0] = logits[0].sort().values  # the best words share a stretch
     assert all(map(torch.equal, top_k(logits, 16), logits.topk(16)))
 

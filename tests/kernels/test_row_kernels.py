@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from draftline.kernels.adamw import Update, adamw, sum_squares
 from draftline.kernels.convolution import convolve, convolve_backward
 from draftline.kernels.gates import gated
-from draftline.kernels.linear import linear_backward, product
+from draftline.kernels.linear import linear_backward, matmul
 from draftline.kernels.norm import add_norm, norm_backward
 from draftline.kernels.rope import Rotation, norm_rope, norm_rope_backward
 from draftline.kernels.rows import quantise, transpose
@@ -58,15 +58,15 @@ def test_three_products(device, form):
     gradient[7] = 0  # a masked row
     total = torch.ones(112, 80, device=device)
     rows, matrix = quantise(x, fp8), quantise(weight, fp8)
-    of_x = linear_backward(quantise(gradient, fp8), rows, matrix, total, dtype)
-    assert error(product(rows, matrix, dtype), x.double() @ weight.double().T) < 1.5 * allowed
-    assert error(of_x, gradient.double() @ weight.double()) < 1.5 * allowed
+    grad_x = linear_backward(quantise(gradient, fp8), rows, matrix, total, dtype)
+    assert error(matmul(rows, matrix, dtype), x.double() @ weight.double().T) < 1.5 * allowed
+    assert error(grad_x, gradient.double() @ weight.double()) < 1.5 * allowed
     assert error(total - 1, gradient.double().T @ x.double()) < 1.5 * allowed
 
 
 def test_residual_and_norm(device, form, monkeypatch):
     dtype, fp8, allowed = form
-    monkeypatch.setattr("draftline.kernels.norm.MOST_PROGRAMS", 3)
+    monkeypatch.setattr("draftline.kernels.norm.MAX_PROGRAMS", 3)
     x, update, gradient, passing = torch.randn(4, 7, 83, device=device).to(dtype)
     weight, wide = (1 + torch.randn(83, device=device)).to(dtype), torch.zeros(7, 200, device=device, dtype=dtype)
     total, normed = add_norm(x, update, weight, 1e-6, fp8, out=wide[:, 100:183])
@@ -77,11 +77,11 @@ def test_residual_and_norm(device, form, monkeypatch):
     assert error(add_norm(total, None, weight, 1e-6, fp8)[1].widen(), wanted) < allowed
 
     wanted.backward(gradient.double())
-    of_weight = torch.ones(83, device=device)
-    of_hidden, rows = norm_backward(gradient, total.contiguous(), weight, 1e-6, of_weight, passing, fp8)
-    assert error(of_hidden, hidden.grad + passing) < min(allowed, 5e-3)
+    grad_weight = torch.ones(83, device=device)
+    grad_hidden, rows = norm_backward(gradient, total.contiguous(), weight, 1e-6, grad_weight, passing, fp8)
+    assert error(grad_hidden, hidden.grad + passing) < min(allowed, 5e-3)
     assert error(rows.widen(), hidden.grad + passing) < allowed
-    assert error(of_weight - 1, weight64.grad) < 1e-5
+    assert error(grad_weight - 1, weight64.grad) < 1e-5
 
 
 @pytest.mark.parametrize("width", [64, 83, 136])
@@ -98,7 +98,7 @@ def test_swiglu(device, form, width):
 @pytest.mark.parametrize(("num_taps", "group_size", "block_size"), [(2, 16, 4), (3, 3, 5), (4, 1, 2)])
 def test_convolution(device, form, monkeypatch, num_taps, group_size, block_size):
     dtype, fp8, allowed = form
-    monkeypatch.setattr("draftline.kernels.convolution.MOST_PROGRAMS", 3)
+    monkeypatch.setattr("draftline.kernels.convolution.MAX_PROGRAMS", 3)
     rows, gradient = torch.randn(2, 2 * block_size, 5 * group_size, device=device).to(dtype)
     base = torch.randn(num_taps, 5 * group_size, device=device).to(dtype)
     own = torch.randn(len(rows), 2, num_taps, 5, device=device).to(dtype)[:, 1]
@@ -110,11 +110,11 @@ def test_convolution(device, form, monkeypatch, num_taps, group_size, block_size
     assert error(convolve(rows, base, own, block_size, fp8).widen(), wanted) < allowed
 
     wanted.backward(gradient.double())
-    of_base, of_own = torch.ones(base.shape, device=device), own.new_ones(len(rows), 2, num_taps, 5)
-    of_rows = convolve_backward(gradient, rows, base, own, block_size, of_base, of_own[:, 1], fp8)
-    assert error(of_rows.widen(), x.grad) < allowed
-    assert error(of_base - 1, base64.grad) < 1e-5
-    assert error(of_own[:, 1], own64.grad) < min(allowed, 5e-3) and (of_own[:, 0] == 1).all()
+    grad_base, grad_own = torch.ones(base.shape, device=device), own.new_ones(len(rows), 2, num_taps, 5)
+    grad_rows = convolve_backward(gradient, rows, base, own, block_size, grad_base, grad_own[:, 1], fp8)
+    assert error(grad_rows.widen(), x.grad) < allowed
+    assert error(grad_base - 1, base64.grad) < 1e-5
+    assert error(grad_own[:, 1], own64.grad) < min(allowed, 5e-3) and (grad_own[:, 0] == 1).all()
 
 
 def turn(heads, rotation):
@@ -133,15 +133,15 @@ def test_norm_with_rope(device, half, has_norm):
 
 
 def test_norm_with_rope_backward(device, monkeypatch):
-    monkeypatch.setattr("draftline.kernels.rope.MOST_PROGRAMS", 2)
+    monkeypatch.setattr("draftline.kernels.rope.MAX_PROGRAMS", 2)
     heads, gradient = torch.randn(67, 5, 24, device=device)[:, 1:4], torch.randn(67, 3, 24, device=device)
-    weight, out, of_weight = 1 + torch.randn(24, device=device), heads.new_zeros(67, 4, 24), heads.new_ones(24)
+    weight, out, grad_weight = 1 + torch.randn(24, device=device), heads.new_zeros(67, 4, 24), heads.new_ones(24)
     rotation = Rotation.at(torch.arange(67, device=device), torch.rand(12, device=device), 1.0)
     heads64, weight64 = leaves(heads, weight)
     turn(rms(heads64, weight64), rotation).backward(gradient.double())
-    norm_rope_backward(gradient, heads, weight, 1e-6, rotation, of_weight, out[:, 1:])
+    norm_rope_backward(gradient, heads, weight, 1e-6, rotation, grad_weight, out[:, 1:])
     assert error(out[:, 1:], heads64.grad) < 1e-5 and not out[:, 0].any()
-    assert error(of_weight - 1, weight64.grad) < 1e-5
+    assert error(grad_weight - 1, weight64.grad) < 1e-5
 
 
 def test_gates(device, form):

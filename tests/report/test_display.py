@@ -7,8 +7,8 @@ import pytest
 from draftline.api import train
 from draftline.config import TrainConfig
 from draftline.errors import InputError
-from draftline.progress import advance
 from draftline.report import console, trackers
+from draftline.system.progress import advance
 from tests.helpers import SMALL_RUN, read_losses
 
 

@@ -11,11 +11,11 @@ import pytest
 
 from draftline.api import train
 from draftline.config import TrainConfig
-from draftline.report import training
+from draftline.report import publish
 from draftline.report.card import model_card
 from draftline.report.charts import chart
 from draftline.report.run import read_run
-from draftline.train.folder import RunFolder
+from draftline.run.folder import RunFolder
 from tests import tiny
 from tests.helpers import SMALL_RUN, read_metrics
 
@@ -97,7 +97,7 @@ def test_the_export_has_its_figures_and_nothing_private(folder, target):
 
 
 def test_it_is_rewritten_at_each_checkpoint_and_may_fail(target, data, tmp_path, monkeypatch, caplog):
-    sound, steps = training.render_page, []
+    sound, steps = publish.render_page, []
 
     def watched(run):
         steps.append(run.step)
@@ -105,7 +105,7 @@ def test_it_is_rewritten_at_each_checkpoint_and_may_fail(target, data, tmp_path,
             raise OSError("no room")
         return sound(run)
 
-    monkeypatch.setattr(training, "render_page", watched)
+    monkeypatch.setattr(publish, "render_page", watched)
     result = train(TrainConfig(**SMALL_RUN, target=target, data=data, out=tmp_path, steps=5, checkpoint_every=2))
     assert steps == [2, 4, 5, 5] and "no room" in caplog.text and "Step 5 of 5" in result.report.read_text()
 

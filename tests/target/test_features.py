@@ -8,9 +8,11 @@ from transformers import AutoModelForCausalLM
 
 from draftline.config import TargetOptions
 from draftline.errors import InputError, PreflightError
-from draftline.target import fused_layers, general, tuned
+from draftline.target.fast import features as fast
+from draftline.target.fast import layers
 from draftline.target.features import check_servable, load_target
-from draftline.target.model import load_model
+from draftline.target.hf import features as hf
+from draftline.target.hf.model import load_model
 from draftline.target.source import Source
 from draftline.target.weights import Weights
 from tests import tiny
@@ -18,7 +20,7 @@ from tests.helpers import CPU, error, make_batch
 
 TAPS = (0, 2)
 BATCH, PROBE = make_batch((70, 3, 1, 29, 66), 192, 0), make_batch((20, 5, 9), 40, 0, seed=1)
-TUNED = ("llama", "qwen3", "qwen3_5", "qwen3_5_wrapped")
+FAST = ("llama", "qwen3", "qwen3_5", "qwen3_5_wrapped")
 
 
 def load(folder, device=CPU, precision="fp32"):
@@ -45,10 +47,10 @@ def alone(folder, device=CPU, batch=BATCH):
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_packed_equals_alone(targets, family, device):
-    if family not in TUNED and tuned.runs_triton(torch.empty(0)):
+    if family not in FAST and fast.runs_triton(torch.empty(0)):
         pytest.skip("the general path has no kernels of ours")
     target = load(targets(family), device)
-    assert isinstance(target, tuned.TunedTarget) == (family in TUNED)
+    assert isinstance(target, fast.FastTarget) == (family in FAST)
     # With fla installed, transformers runs it in TF32.
     assert error(packed(target, device), alone(targets(family), device)) < (1e-5 if device == CPU else 2e-3)
 
@@ -64,12 +66,12 @@ def test_low_precision(targets, kind, family, precision, least, most):
 
 
 def test_long_batches_go_through_in_pieces(targets, monkeypatch):
-    monkeypatch.setattr(tuned, "TOKENS_AT_A_TIME", 60)
+    monkeypatch.setattr(fast, "TOKENS_AT_A_TIME", 60)
     assert error(packed(load(targets("qwen3_5"))), alone(targets("qwen3_5"))) < 1e-5
 
 
 @pytest.mark.parametrize(
-    ("changes", "is_tuned"),
+    ("changes", "has_fast_path"),
     [
         ({"shard_size": "100KB"}, True),
         ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}}, True),
@@ -78,9 +80,9 @@ def test_long_batches_go_through_in_pieces(targets, monkeypatch):
         ({"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, False),
     ],
 )
-def test_unusual_configs_stay_exact(tmp_path, changes, is_tuned):
+def test_unusual_configs_stay_exact(tmp_path, changes, has_fast_path):
     target = load(tiny.save_target(tmp_path, "qwen3", **changes))
-    assert isinstance(target, tuned.TunedTarget) == is_tuned
+    assert isinstance(target, fast.FastTarget) == has_fast_path
     assert error(packed(target), alone(tmp_path)) < 1e-5
 
 
@@ -137,7 +139,7 @@ class TestPreflightFindsPlantedFaults:
             ("packed features equal plain ones", lambda out: out.copy_(out.roll(64, 1))),
         ],
     )
-    @pytest.mark.parametrize(("family", "kind"), [("llama", tuned.TunedTarget), ("gemma3", general.GeneralTarget)])
+    @pytest.mark.parametrize(("family", "kind"), [("llama", fast.FastTarget), ("gemma3", hf.TransformersTarget)])
     def test_in_the_features(self, targets, monkeypatch, family, kind, check, spoil):
         sound = kind.write_features
         monkeypatch.setattr(kind, "write_features", lambda self, batch, out: (sound(self, batch, out), spoil(out)))
@@ -145,17 +147,17 @@ class TestPreflightFindsPlantedFaults:
             load(targets(family))
 
     def test_norms_that_forget_to_add_one(self, targets, monkeypatch):
-        monkeypatch.setattr(fused_layers, "_norm_weight", lambda module, config: module.weight.detach().float())
+        monkeypatch.setattr(layers, "_norm_weight", lambda module, config: module.weight.detach().float())
         with pytest.raises(PreflightError, match="each fused layer equals the plain one"):
             load(targets("qwen3_5"), precision="fp8")
 
     def test_a_leak_that_fp8_rounding_would_hide(self, targets, monkeypatch):
-        sound = fused_layers.convolve
+        sound = layers.convolve
 
         def leaky(heads, taps, positions, unit):
             return sound(heads, taps, positions if unit else torch.arange(len(heads)), unit)
 
-        monkeypatch.setattr(fused_layers, "convolve", leaky)
+        monkeypatch.setattr(layers, "convolve", leaky)
         with pytest.raises(PreflightError, match="documents stay apart"):
             load(targets("qwen3_5"), precision="fp8")
 
@@ -165,7 +167,7 @@ class TestPreflightFindsPlantedFaults:
             load(targets("qwen3_5"))
 
     def test_an_untied_head_taken_for_tied(self, targets, monkeypatch):
-        sound = Weights.borrow
-        monkeypatch.setattr(Weights, "borrow", lambda *given: sound(*given)._replace(head=sound(*given).embedding))
+        sound = Weights.read_shared
+        monkeypatch.setattr(Weights, "read_shared", lambda *given: sound(*given)._replace(head=sound(*given).embedding))
         with pytest.raises(PreflightError, match="borrowed norm and head"):
             load(targets("qwen3"))

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from draftline.drafter.layout import stored_tensors
+from draftline.distributed.group import RankGroup
 from draftline.drafter.spec import Dflash2
+from draftline.formats.zlab import stored_tensors
 from draftline.train.optimizer import Optimizer, assign_owners
-from draftline.train.team import Team
 from tests.helpers import error, make_drafter, make_spec
 
 
@@ -21,7 +21,7 @@ def pieces(tensors):
 def test_updates_equal_pytorchs_optimizers_after_averaging_and_clipping(kind):
     drafter = make_drafter(make_spec(intermediate_size=83, dflash2=Dflash2(2, 8, 12, 4)))
     start = {name: value.clone() for name, value in drafter.state_dict().items()}
-    optimizer = Optimizer(drafter, Team(), kind)
+    optimizer = Optimizer(drafter, RankGroup(), kind)
     optimizer.start(start)
     theirs = {key: value.clone().requires_grad_() for key, value in pieces(start).items()}
     matrices = [value for (name, _), value in theirs.items() if value.ndim == 2 and "codebook" not in name]

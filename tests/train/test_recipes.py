@@ -10,13 +10,13 @@ from safetensors.torch import load_file, save_file
 
 from draftline.api import evaluate, train
 from draftline.config import EvalConfig, TrainConfig
-from draftline.drafter import layout
-from draftline.drafter.spec import Sight
+from draftline.drafter.spec import AttentionPattern
 from draftline.errors import InputError
-from draftline.evaluate.walk import Rounds, walk
+from draftline.evaluate.teacher_forcing import Rounds, teacher_forced_rounds
+from draftline.formats import zlab
+from draftline.run.recipe import choose_recipe
 from draftline.target.source import Source
 from draftline.train import validation
-from draftline.train.recipe import choose_recipe
 from tests import tiny
 from tests.helpers import CPU, SMALL_RUN, make_drafter, make_spec, read_losses, read_metrics
 
@@ -29,8 +29,8 @@ def run(target, data, tmp_path):
 
 def test_walking_jumps_over_accepted_drafts_and_restarts_at_each_answer():
     anchors, accepted = np.array([3, 4, 5, 6, 7, 20, 21]), np.array([2, 0, 0, 0, 1, 2, 1])
-    assert [part.tolist() for part in walk(anchors, accepted)] == [[3, 6, 7, 20], [3, 1, 1, 2]]
-    assert [part.tolist() for part in walk(anchors[:0], accepted[:0])] == [[], []]
+    assert [part.tolist() for part in teacher_forced_rounds(anchors, accepted)] == [[3, 6, 7, 20], [3, 1, 1, 2]]
+    assert [part.tolist() for part in teacher_forced_rounds(anchors[:0], accepted[:0])] == [[], []]
 
 
 @pytest.mark.parametrize("architecture", ["dflash", "dflash2"])
@@ -43,7 +43,7 @@ def test_a_seeded_run_starts_where_its_seed_ended_and_improves(run, tmp_path, ta
     assert rows[0]["start_validation_acceptance_length"] == ended["validation_acceptance_length"] > 1
     assert rows[0]["start_validation_accuracy"] == pytest.approx(ended["validation_accuracy"])
     assert rows[-1]["validation_acceptance_length"] > ended["validation_acceptance_length"]
-    assert bool(layout.read_spec(str(second.drafter)).dflash2) == (architecture == "dflash2")
+    assert bool(zlab.read_spec(str(second.drafter)).dflash2) == (architecture == "dflash2")
     prompts = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "red cat"}])
     assert evaluate(EvalConfig(target=target, drafter=second.drafter, prompts=prompts, max_new_tokens=20)).lossless
 
@@ -61,7 +61,7 @@ def test_a_seed_gets_a_lower_rate_and_small_batches_a_lower_one_still(target, da
         config = TrainConfig(target=target, data=data, out=tmp_path / "run", token_budget=4096, **options)
         return choose_recipe(config, Source.open(config), on_gpu=True)[0].learning_rate
 
-    layout.export(make_drafter(make_spec()), seed := tmp_path / "seed")
+    zlab.export(make_drafter(make_spec()), seed := tmp_path / "seed")
     assert rate() == rate(anchors=64) == 2 * rate(init_from=seed) == 2 * rate(init_from=seed, anchors=4096)
     assert rate(init_from=seed, anchors=64) == pytest.approx(rate(init_from=seed) / 16, rel=0.05)
     assert rate(init_from=seed, anchors=64, batches_per_step=4) == rate(init_from=seed, anchors=64)
@@ -69,7 +69,7 @@ def test_a_seed_gets_a_lower_rate_and_small_batches_a_lower_one_still(target, da
 
 
 def test_a_seeded_run_learns_alike_on_several_ranks(run, tmp_path):
-    layout.export(make_drafter(make_spec()), tmp_path / "seed")
+    zlab.export(make_drafter(make_spec()), tmp_path / "seed")
     options = {
         "init_from": tmp_path / "seed",
         "architecture": "dflash2",
@@ -82,9 +82,9 @@ def test_a_seeded_run_learns_alike_on_several_ranks(run, tmp_path):
 
 
 def test_a_speculators_drafter_with_a_reduced_vocabulary_seeds(run, tmp_path):
-    seed, spec = tmp_path / "seed", make_spec(sights=(Sight(9, True), Sight(None, False)))
-    layout.export(make_drafter(spec), seed)
-    tensors, inner = load_file(seed / "model.safetensors"), layout.to_config(spec)
+    seed, spec = tmp_path / "seed", make_spec(patterns=(AttentionPattern(9, True), AttentionPattern(None, False)))
+    zlab.export(make_drafter(spec), seed)
+    tensors, inner = load_file(seed / "model.safetensors"), zlab.to_config(spec)
     save_file(tensors | {"lm_head.weight": torch.ones(8, 64), "d2t": torch.zeros(8).long()}, seed / "model.safetensors")
     for key in (
         "architectures",
@@ -104,7 +104,7 @@ def test_a_speculators_drafter_with_a_reduced_vocabulary_seeds(run, tmp_path):
     (seed / "config.json").write_text(json.dumps({**outer, "transformer_layer_config": inner}))
 
     result = run(init_from=seed, block_size=None, learning_rate=0)
-    assert layout.load(str(result.drafter), CPU, torch.float32).spec == spec
+    assert zlab.load(str(result.drafter), CPU, torch.float32).spec == spec
     assert all(
         torch.equal(value, tensors[key]) for key, value in load_file(result.drafter / "model.safetensors").items()
     )
@@ -118,18 +118,20 @@ def test_a_speculators_drafter_with_a_reduced_vocabulary_seeds(run, tmp_path):
         ({"vocab_size": 300}, "vocab_size 300"),
         ({"num_target_layers": 6}, "num_target_layers 6"),
         ({"taps": (0, 3)}, "target_layer_ids"),
-        ({"sights": (Sight(None, True),)}, "--layers is 2"),
+        ({"patterns": (AttentionPattern(None, True),)}, "--layers is 2"),
     ],
 )
 def test_a_seed_that_does_not_fit_is_refused_with_the_field(run, tmp_path, changes, words):
-    layout.export(make_drafter(make_spec(**changes)), tmp_path / "seed")
+    zlab.export(make_drafter(make_spec(**changes)), tmp_path / "seed")
     with pytest.raises(InputError, match=words):
         run(init_from=tmp_path / "seed")
 
 
 def validate_as(monkeypatch, *acceptance_lengths):
     lengths = iter(acceptance_lengths)
-    monkeypatch.setattr(validation, "walk", lambda anchors, accepted: Rounds(anchors[:1], np.array([next(lengths)])))
+    monkeypatch.setattr(
+        validation, "teacher_forced_rounds", lambda anchors, accepted: Rounds(anchors[:1], np.array([next(lengths)]))
+    )
     monkeypatch.setattr(validation.Validation, "_sample", lambda self, decode: None)
 
 
@@ -143,7 +145,7 @@ def test_the_best_drafter_is_kept_not_the_last(run, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("last_length", "is_seed"), [(2, True), (4, False)])
 def test_a_run_that_never_beats_its_seed_says_so(run, tmp_path, monkeypatch, caplog, last_length, is_seed):
-    layout.export(make_drafter(make_spec()), tmp_path / "seed")
+    zlab.export(make_drafter(make_spec()), tmp_path / "seed")
     validate_as(monkeypatch, 3, last_length)
     folders = run(init_from=tmp_path / "seed").drafter, tmp_path / "seed"
     assert torch.equal(*(load_file(folder / "model.safetensors")["fc.weight"] for folder in folders)) == is_seed

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from draftline.drafter.spec import Dflash2, Sight
+from draftline.drafter.spec import AttentionPattern, Dflash2
+from draftline.forecast.memory import MemoryPlan, StepShape
 from draftline.kernels.backend import runs_triton
-from draftline.train.memory import Economy, StepShape
 from tests.helpers import error, make_batch, make_spec, make_step
 
 BATCH = make_batch((30, 7, 24), 64, 11)
@@ -22,7 +22,10 @@ def worst(found, wanted):
 
 @pytest.mark.parametrize(("num_layers", "dflash2"), [(1, None), (3, None), (2, DFLASH2)])
 def test_fused_step_equals_autograd(device, num_layers, dflash2):
-    spec = make_spec(sights=(Sight(9, True), Sight(None, False), Sight(None, True))[:num_layers], dflash2=dflash2)
+    spec = make_spec(
+        patterns=(AttentionPattern(9, True), AttentionPattern(None, False), AttentionPattern(None, True))[:num_layers],
+        dflash2=dflash2,
+    )
     attention = "triton" if runs_triton(torch.empty(0, device=device)) else "sdpa"
     assert worst(outcome(spec, device, attention=attention), outcome(spec, device, eager=True)) < 1e-4
 
@@ -30,11 +33,11 @@ def test_fused_step_equals_autograd(device, num_layers, dflash2):
 @pytest.mark.parametrize(
     "options",
     [
-        {"economy": Economy(20, 0)},
-        {"economy": Economy(60, 1)},
+        {"memory_plan": MemoryPlan(20, 0)},
+        {"memory_plan": MemoryPlan(60, 1)},
         {"gradient_checkpointing": True},
         {"gradient_checkpointing": True, "eager": True},
-        {"num_anchors": 40, "economy": Economy(50, 0)},  # two of its four passes would only pad
+        {"num_anchors": 40, "memory_plan": MemoryPlan(50, 0)},  # two of its four passes would only pad
     ],
 )
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -95,11 +98,13 @@ def test_graph_follows_new_batches_without_compiling_or_waiting(attention, dflas
 
 
 def test_less_memory_means_smaller_passes_and_only_then_recomputing():
-    spec = make_spec(hidden_size=5120, intermediate_size=17408, vocab_size=248320, sights=(Sight(None, True),) * 5)
+    spec = make_spec(
+        hidden_size=5120, intermediate_size=17408, vocab_size=248320, patterns=(AttentionPattern(None, True),) * 5
+    )
     shape, chosen = StepShape(spec, 4096, 16384 * 6, "bf16"), []
     for free in range(40 << 30, 0, -(1 << 27)):
-        economy = shape.choose_economy(free, None)
-        assert economy == Economy(4096, 5) or shape.activation_bytes(economy) < free
-        chosen.append(economy)
+        memory_plan = shape.choose_memory_plan(free, None)
+        assert memory_plan == MemoryPlan(4096, 5) or shape.activation_bytes(memory_plan) < free
+        chosen.append(memory_plan)
     assert list(dict.fromkeys(chosen)) == [(16384, 0), (8192, 0), (4096, 0), (4096, 2), (4096, 3), (4096, 4), (4096, 5)]
-    assert shape.choose_economy(0, False).num_recomputed == 0
+    assert shape.choose_memory_plan(0, False).num_recomputed == 0

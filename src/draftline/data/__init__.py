@@ -1,1 +1,1 @@
-"""Files, to conversations, to documents on disk, to the plan of batches."""
+"""Files, to conversations, to documents on disk, to the schedule of batches."""

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from draftline.data import store
-from draftline.files import new_folder
+from draftline.system.files import new_folder
 
 _LEAST_RECORDS = 10_000  # fewer are tokenised in seconds
 _DAYS_KEPT = 14

@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from draftline.data import cache, store
-from draftline.data.inputs import digest_files
-from draftline.data.layouts import Columns
-from draftline.data.ledger import Ledger, screen
-from draftline.data.records import read_records
+from draftline.data.read.inputs import digest_files
+from draftline.data.read.layouts import Columns
+from draftline.data.read.ledger import RecordLedger, screen
+from draftline.data.read.records import read_records
 from draftline.data.tokenise import Chunk, Outcome, Tokeniser
-from draftline.data.workers import map_in_workers
 from draftline.errors import InputError
-from draftline.files import new_folder
-from draftline.hardware import count_cores
-from draftline.progress import advance, log
+from draftline.system.files import new_folder
+from draftline.system.hardware import count_cores
+from draftline.system.progress import advance, log
+from draftline.system.workers import map_in_workers
 
 # Raise this with any change that gives other documents for the same files, or cached stores will hide it.
 _RULES_VERSION = 2
@@ -36,7 +36,7 @@ _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "TRANS
 class Prepared:
     folder: Path
     digest: str  # of the documents
-    ledger: Ledger
+    ledger: RecordLedger
     # `tokens`, `supervised_tokens`, and the kept records that are `cut`, `unanswered` or have `lost_reasoning`
     totals: Counter[str]
     layouts: Counter[str]  # kept records, by the columns that they were read from
@@ -73,10 +73,10 @@ def prepare(files: Sequence[Path], tokeniser: Tokeniser, parent: Path, *, is_len
         cache.restore(folder)
     if store.read_index(folder) is None:
         screen(files, tokeniser.columns, tokeniser.tokenise, is_lenient)
-        _write_store(folder, tokeniser, Ledger(files, is_lenient))
+        _write_store(folder, tokeniser, RecordLedger(files, is_lenient))
     index = store.read_index(folder)
     assert index is not None
-    ledger = Ledger.from_json(index["ledger"], files, is_lenient)
+    ledger = RecordLedger.from_json(index["ledger"], files, is_lenient)
     ledger.close()  # a store that `inspect` made may hold what `train` refuses
     return Prepared(folder, index["content"], ledger, Counter(index["totals"]), Counter(index["layouts"]))
 
@@ -86,7 +86,7 @@ def _stand_ins(files: Sequence[Path]) -> list[str]:
     return [path.name for path in files] if len(files) > 1 else [""]
 
 
-def _write_store(folder: Path, tokeniser: Tokeniser, ledger: Ledger) -> None:
+def _write_store(folder: Path, tokeniser: Tokeniser, ledger: RecordLedger) -> None:
     totals: Counter[str] = Counter()
     layouts: Counter[str] = Counter()
     sources, stand_ins = store.Sources(), _stand_ins(ledger.files)

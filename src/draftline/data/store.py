@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from draftline.data.conversations import Document
-from draftline.files import check_version, write_json
+from draftline.data.read.conversations import Document
+from draftline.system.files import check_version, write_json
 
 FORMAT_VERSION = 1
 _ARRAYS = {"tokens": "<i4", "supervised": "?", "lengths": "<i4", "records": "<i8"}

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from draftline.data import store
-from draftline.data.chat import Chat, Tokenised
-from draftline.data.conversations import Document
-from draftline.data.faults import Unusable
-from draftline.data.layouts import Columns, recognise
-from draftline.data.records import Record
+from draftline.data.chat.tokens import Chat, Tokenised
+from draftline.data.read.conversations import Document
+from draftline.data.read.faults import Unusable
+from draftline.data.read.layouts import Columns, recognise
+from draftline.data.read.records import Record
 
 
 class Chunk(NamedTuple):

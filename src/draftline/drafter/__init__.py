@@ -1,1 +1,1 @@
-"""The drafter: its shape, its function, its blocks and its file layout."""
+"""The drafter: its backbone, its blocks and its losses."""

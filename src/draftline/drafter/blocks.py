@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftline.data.plan import Batch
-from draftline.drafter.spec import Sight
+from draftline.data.schedule import Batch
+from draftline.drafter.spec import AttentionPattern
 from draftline.kernels.block_attention import Attend, Spans
 
 
@@ -26,7 +26,9 @@ class Blocks(NamedTuple):
     weights: Tensor  # [A, B-1] fp32; zero after the end of an answer, and in blocks that only pad
 
 
-Pass = tuple[Blocks, Mapping[Sight, Attend]]  # some of a batch's blocks, and how each kind of layer attends for them
+Pass = tuple[
+    Blocks, Mapping[AttentionPattern, Attend]
+]  # some of a batch's blocks, and how each kind of layer attends for them
 
 
 def slot_weights(block_size: int) -> np.ndarray:
@@ -60,13 +62,15 @@ def slot_positions(positions: Tensor, block_size: int) -> Tensor:
     return positions[:, None] + torch.arange(block_size, device=positions.device)
 
 
-def visible_spans(anchors: Tensor, positions: Tensor, block_size: int, num_context: int, sight: Sight) -> Spans:
+def visible_spans(
+    anchors: Tensor, positions: Tensor, block_size: int, num_context: int, pattern: AttentionPattern
+) -> Spans:
     """A slot sees its document before the anchor, and its own block, as far as the window reaches from the slot."""
     slots = torch.arange(block_size, device=anchors.device)
-    window = sight.window or num_context + block_size
+    window = pattern.window or num_context + block_size
     context_end = anchors[:, None].expand(-1, block_size)
     context_start = context_end - torch.minimum(positions[:, None], (window - 1 - slots).clamp(min=0))
     first = num_context + block_size * torch.arange(len(anchors), device=anchors.device)[:, None]
     own_start = first + (slots - window + 1).clamp(min=0)
-    own_end = first + (slots + 1 if sight.causal else (slots + window).clamp(max=block_size))
+    own_end = first + (slots + 1 if pattern.causal else (slots + window).clamp(max=block_size))
     return Spans(context_start.int(), context_end.int(), own_start.int(), own_end.int())

@@ -14,13 +14,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from draftline.drafter.arch.dflash2 import Convolution
 from draftline.drafter.blocks import Pass, slot_positions
-from draftline.drafter.dflash2 import Convolution
 from draftline.drafter.fused_wrapping import Convolved, Wrapping
 from draftline.drafter.model import Drafter, KeysValues, Layer, split_heads
 from draftline.drafter.objective import Objective, Outcome
 from draftline.kernels.block_attention import Attend
-from draftline.kernels.linear import add_product, linear_backward, product
+from draftline.kernels.linear import add_matmul, linear_backward, matmul
 from draftline.kernels.norm import add_norm, norm_backward
 from draftline.kernels.rope import Rotation, norm_rope, norm_rope_backward
 from draftline.kernels.rows import Rows, quantise
@@ -94,10 +94,10 @@ class FusedDrafter:
     def run(self, features: Tensor, positions: Tensor, passes: Iterable[Pass], backward: bool) -> list[Outcome]:
         features, last = features[:, : self.spec.feature_size], features[:, self.spec.feature_size :]
         drafter, eps, skipped = self.drafter, self.spec.norm_eps, self.spec.qkv_sizes[0]
-        rotation, projected = drafter.rotation(positions), product(Rows(features), Rows(drafter.fc.weight), self.dtype)
+        rotation, projected = drafter.rotation(positions), matmul(Rows(features), Rows(drafter.fc.weight), self.dtype)
         rows = self._norm(drafter.hidden_norm, _Stream(projected, None), fp8=False)[1]
         raw = [
-            product(rows, Rows(layer.qkv.weight[skipped:]), self.dtype).unflatten(1, (2, -1, self.spec.head_dim))
+            matmul(rows, Rows(layer.qkv.weight[skipped:]), self.dtype).unflatten(1, (2, -1, self.spec.head_dim))
             for layer in drafter.layers
         ]
         context = [
@@ -110,15 +110,15 @@ class FusedDrafter:
         if not backward:
             return outcomes
 
-        of_rows = torch.zeros_like(projected, dtype=torch.float32)
+        grad_rows = torch.zeros_like(projected, dtype=torch.float32)
         for layer, pair, total in zip(drafter.layers, raw, sums, strict=True):
-            of_pair = torch.empty_like(pair)
-            self._rope_backward(layer.key_norm, total.keys, pair[:, 0], rotation, of_pair[:, 0])
-            of_pair[:, 1] = total.values
-            add_product(self.gradients[layer.qkv.weight][skipped:], of_pair.flatten(1).T, rows.values)
-            add_product(of_rows, of_pair.flatten(1), layer.qkv.weight[skipped:])
-        of_projected = self._norm_backward(drafter.hidden_norm, of_rows, projected, None, fp8=False)[0]
-        add_product(self.gradients[drafter.fc.weight], of_projected.T, features)
+            grad_pair = torch.empty_like(pair)
+            self._rope_backward(layer.key_norm, total.keys, pair[:, 0], rotation, grad_pair[:, 0])
+            grad_pair[:, 1] = total.values
+            add_matmul(self.gradients[layer.qkv.weight][skipped:], grad_pair.flatten(1).T, rows.values)
+            add_matmul(grad_rows, grad_pair.flatten(1), layer.qkv.weight[skipped:])
+        grad_projected = self._norm_backward(drafter.hidden_norm, grad_rows, projected, None, fp8=False)[0]
+        add_matmul(self.gradients[drafter.fc.weight], grad_projected.T, features)
         return outcomes
 
     def _one_pass(
@@ -131,19 +131,19 @@ class FusedDrafter:
         else:
             stream = _Stream(drafter.embed(blocks.embedded, self.mask, self.spec.block_size), None)
         trail: list[tuple[_Site, _Stream | _Kept]] = []
-        for number, (layer, sight) in enumerate(zip(drafter.layers, self.spec.sights, strict=True)):
+        for number, (layer, pattern) in enumerate(zip(drafter.layers, self.spec.patterns, strict=True)):
             skips = self.is_bare and number == 0, self.is_bare and number == final
-            site = _Site(layer, *skips, rotation, attends[sight], context[number], sums[number])
+            site = _Site(layer, *skips, rotation, attends[pattern], context[number], sums[number])
             before, (stream, kept) = stream, self._forward(site, stream)
             if backward:
                 trail.append((site, before if number < self.num_recomputed else kept))
             del before, kept
         hidden, normed = self._norm(drafter.norm, stream, self.norms_quantise)
         normed = normed if self.is_bare else Rows(self._drop_anchors(normed.values))
-        outcome, of_normed = self.objective(normed, blocks, last, backward)
+        outcome, grad_normed = self.objective(normed, blocks, last, backward)
         if backward:
-            of_normed = of_normed if self.is_bare else self._restore_anchors(of_normed)
-            gradient = self._norm_backward(drafter.norm, of_normed, hidden, None, self.norms_quantise)
+            grad_normed = grad_normed if self.is_bare else self._restore_anchors(grad_normed)
+            gradient = self._norm_backward(drafter.norm, grad_normed, hidden, None, self.norms_quantise)
         while trail:
             site, saved = trail.pop()
             saved = saved if isinstance(saved, _Kept) else self._forward(site, saved)[1]
@@ -189,20 +189,20 @@ class FusedDrafter:
         gradient = self._linear_backward(layer.output, around_attention.leave_backward(rows), kept.mixed_rows)
         if site.drops_anchors:
             passing, gradient = self._restore_anchors(passing), self._restore_anchors(gradient)
-        of_queries, of_keys, of_values = torch.autograd.grad(
+        grad_queries, grad_keys, grad_values = torch.autograd.grad(
             kept.mixed, kept.attention_inputs, gradient.view_as(kept.mixed)
         )
-        site.context_gradient.keys.add_(of_keys[:num_context])
-        site.context_gradient.values.add_(of_values[:num_context])
-        of_qkv = torch.empty_like(kept.qkv)
-        heads, outs = split_heads(kept.qkv, self.spec), split_heads(of_qkv, self.spec)
-        self._rope_backward(layer.query_norm, of_queries, heads[0], site.rotation, outs[0])
-        self._rope_backward(layer.key_norm, of_keys[num_context:], heads[1], site.rotation, outs[1])
-        outs[2].copy_(of_values[num_context:])
+        site.context_gradient.keys.add_(grad_keys[:num_context])
+        site.context_gradient.values.add_(grad_values[:num_context])
+        grad_qkv = torch.empty_like(kept.qkv)
+        heads, outs = split_heads(kept.qkv, self.spec), split_heads(grad_qkv, self.spec)
+        self._rope_backward(layer.query_norm, grad_queries, heads[0], site.rotation, outs[0])
+        self._rope_backward(layer.key_norm, grad_keys[num_context:], heads[1], site.rotation, outs[1])
+        outs[2].copy_(grad_values[num_context:])
         if site.shares_mask:  # the embedding is frozen, so only this layer's own weights want a gradient
-            gradient = self._linear_backward(layer.qkv, Rows(self._collect(of_qkv)), kept.normed)
+            gradient = self._linear_backward(layer.qkv, Rows(self._collect(grad_qkv)), kept.normed)
             return self._norm_backward(layer.attention_norm, gradient, kept.hidden, None, fp8=False)
-        gradient = self._linear_backward(layer.qkv, quantise(of_qkv, self.fp8), kept.normed)
+        gradient = self._linear_backward(layer.qkv, quantise(grad_qkv, self.fp8), kept.normed)
         gradient = around_attention.enter_backward(gradient)
         return self._norm_backward(layer.attention_norm, gradient, kept.hidden, passing, self.norms_quantise)
 
@@ -226,7 +226,7 @@ class FusedDrafter:
         return F.pad(gradient.unflatten(0, (-1, self.spec.block_size - 1)), (0, 0, 1, 0)).flatten(0, 1)
 
     def _linear(self, module: nn.Linear, rows: Rows) -> Tensor:
-        return product(rows, self.matrices[module], self.dtype)
+        return matmul(rows, self.matrices[module], self.dtype)
 
     def _linear_backward(self, module: nn.Linear, gradient: Rows, inputs: Rows) -> Tensor:
         return linear_backward(gradient, inputs, self.matrices[module], self.gradients[module.weight], self.dtype)

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from draftline.drafter.dflash2 import Convolution
+from draftline.drafter.arch.dflash2 import Convolution
 from draftline.kernels.convolution import convolve, convolve_backward
-from draftline.kernels.linear import add_product
+from draftline.kernels.linear import add_matmul
 from draftline.kernels.rows import Rows
 
 
@@ -46,16 +46,16 @@ class Convolved(Wrapping):
         return convolve(output, self.module.base_kernel[1], self._taps[:, 1], self.block_size).values
 
     def leave_backward(self, gradient: Rows) -> Rows:
-        self._of_taps = torch.empty_like(self._taps)
+        self._grad_taps = torch.empty_like(self._taps)
         return self._backward(1, gradient.values, self._output, self.fp8)
 
     def enter_backward(self, gradient: Tensor) -> Tensor:
-        of_normed = self._backward(0, gradient, self._normed, fp8=False).values
-        of_taps, projection = self._of_taps.flatten(1), self.module.kernel_projection.weight
-        add_product(self.gradients[projection], of_taps.T, self._normed)
-        return of_normed.addmm_(of_taps, projection)
+        grad_normed = self._backward(0, gradient, self._normed, fp8=False).values
+        grad_taps, projection = self._grad_taps.flatten(1), self.module.kernel_projection.weight
+        add_matmul(self.gradients[projection], grad_taps.T, self._normed)
+        return grad_normed.addmm_(grad_taps, projection)
 
     def _backward(self, side: int, gradient: Tensor, rows: Tensor, fp8: bool) -> Rows:
         base, taps = self.module.base_kernel, self._taps[:, side]
-        of_base, of_taps = self.gradients[base][side], self._of_taps[:, side]
-        return convolve_backward(gradient, rows, base[side], taps, self.block_size, of_base, of_taps, fp8)
+        grad_base, grad_taps = self.gradients[base][side], self._grad_taps[:, side]
+        return convolve_backward(gradient, rows, base[side], taps, self.block_size, grad_base, grad_taps, fp8)

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from transformers import Qwen3Config
 from transformers.models.qwen3.modeling_qwen3 import Qwen3RotaryEmbedding
 
-from draftline.drafter.dflash2 import Convolution, Selector
-from draftline.drafter.spec import DrafterSpec, Sight
+from draftline.drafter.arch.dflash2 import Convolution, Selector
+from draftline.drafter.spec import AttentionPattern, DrafterSpec
 from draftline.kernels.block_attention import Attend
-from draftline.kernels.linear import product
+from draftline.kernels.linear import matmul
 from draftline.kernels.rope import Rotation
 from draftline.kernels.rows import Rows
-from draftline.kernels.swiglu import plain_swiglu
+from draftline.kernels.swiglu import reference_swiglu
 
 
 class KeysValues(NamedTuple):
@@ -62,7 +62,7 @@ class Layer(nn.Module):
             return self.output(mixed.flatten(1))
 
         def mlp(normed: Tensor) -> Tensor:
-            return self.down(plain_swiglu(self.gate_up(normed)))
+            return self.down(reference_swiglu(self.gate_up(normed)))
 
         for norm, sublayer, conv in (
             (self.attention_norm, attention, self.attention_conv),
@@ -92,7 +92,7 @@ class Drafter(nn.Module):
         with torch.device("meta"):
             self.fc = nn.Linear(spec.feature_size, spec.hidden_size, bias=False)
             self.hidden_norm = nn.RMSNorm(spec.hidden_size, spec.norm_eps)
-            self.layers: Sequence[Layer] = nn.ModuleList(Layer(spec) for _ in spec.sights)  # type: ignore[assignment]
+            self.layers: Sequence[Layer] = nn.ModuleList(Layer(spec) for _ in spec.patterns)  # type: ignore[assignment]
             self.norm = nn.RMSNorm(spec.hidden_size, spec.norm_eps)
             self.candidate_selector = (
                 Selector(spec.hidden_size, spec.vocab_size, spec.dflash2) if spec.dflash2 else None
@@ -122,16 +122,16 @@ class Drafter(nn.Module):
         hidden: Tensor,
         positions: Tensor,
         context: Sequence[KeysValues],
-        attends: Mapping[Sight, Attend],
+        attends: Mapping[AttentionPattern, Attend],
         run_layer: Callable[..., Tensor] = Layer.forward,
     ) -> Tensor:
         """Embedded blocks [Q, H] at positions [blocks, size], to the rows [Q, H] that the target's head reads."""
         rotation = self.rotation(positions.flatten())
-        for layer, keys_values, sight in zip(self.layers, context, self.spec.sights, strict=True):
-            hidden = run_layer(layer, hidden, rotation, keys_values, attends[sight], positions.shape[1])
+        for layer, keys_values, pattern in zip(self.layers, context, self.spec.patterns, strict=True):
+            hidden = run_layer(layer, hidden, rotation, keys_values, attends[pattern], positions.shape[1])
         return self.norm(hidden)
 
     def logits(self, hidden: Tensor, head: Tensor) -> Tensor:
-        logits = product(Rows(hidden), Rows(head), head.dtype) * self.spec.logit_scale
+        logits = matmul(Rows(hidden), Rows(head), head.dtype) * self.spec.logit_scale
         cap = self.spec.logit_cap
         return torch.tanh(logits / cap) * cap if cap else logits

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from draftline.drafter.arch.dflash2 import Selector
 from draftline.drafter.blocks import Blocks
-from draftline.drafter.dflash2 import Selector
 from draftline.drafter.model import Drafter
 from draftline.kernels.head import Head, HeadResult
 from draftline.kernels.linear import accumulate
 from draftline.kernels.rows import Rows, quantise
-from draftline.target.weights import Borrowed
+from draftline.target.weights import SharedWeights
 
 
 @dataclass(frozen=True)
@@ -36,29 +36,34 @@ class Outcome(NamedTuple):
     accepted: Tensor  # [A]: how many of a block's drafts are right before the first wrong one
 
 
-def dpace_weights(chances: Tensor, counts: Tensor) -> Tensor:
+def dpace_weights(label_probs: Tensor, counts: Tensor) -> Tensor:
     """[A, B-1]: a slot matters as much as the accepted length that passes through it, with softened chances."""
-    reach = (0.5 + 0.5 * chances).cumprod(1) * counts
+    reach = (0.5 + 0.5 * label_probs).cumprod(1) * counts
     return reach.flip(1).cumsum(1).flip(1)
 
 
 class Objective:
     def __init__(
-        self, borrowed: Borrowed, drafter: Drafter, gradients: Mapping[Tensor, Tensor], options: LossOptions, fp8: bool
+        self,
+        shared_weights: SharedWeights,
+        drafter: Drafter,
+        gradients: Mapping[Tensor, Tensor],
+        options: LossOptions,
+        fp8: bool,
     ) -> None:
         """Of `gradients`, which are by parameter, it adds to those of the drafter's selector."""
         selector, device = drafter.candidate_selector, drafter.fc.weight.device
         self.options, self.selector, self.fp8 = options, selector, fp8
         own = set(selector.parameters()) if selector else set()
         self.gradients = {weight: total for weight, total in gradients.items() if weight in own}
-        self.final_norm: Callable[[Tensor], Tensor] = borrowed.final_norm.to(device)
+        self.final_norm: Callable[[Tensor], Tensor] = shared_weights.final_norm.to(device)
         self.head = Head(
-            borrowed.head.to(device),
+            shared_weights.head.to(device),
             fp8=fp8,
             loss=options.loss,
             teacher_labels=options.labels == "argmax",
             num_best=selector.top_k if selector else 0,
-            squash=borrowed.squash if options.needs_teacher else None,
+            logit_transform=shared_weights.logit_transform if options.needs_teacher else None,
         )
 
     @torch.no_grad()
@@ -75,7 +80,7 @@ class Objective:
         result = self.head(rows, blocks.labels.flatten(), teacher, with_gradient)
         counts, weights = blocks.weights > 0, blocks.weights
         if self.options.slot_weights == "dpace":
-            weights = dpace_weights(result.chance.view_as(weights), counts)
+            weights = dpace_weights(result.label_prob.view_as(weights), counts)
         losses, correct, gradient = result.loss, result.correct, result.gradient * weights.view(-1, 1)
         if self.selector:
             with torch.set_grad_enabled(with_gradient):
@@ -97,7 +102,7 @@ class Objective:
         A slot whose label is not among them has no loss here: no choice could be right, in training or in serving.
         """
         previous = torch.cat([blocks.tokens[:, None], blocks.labels[:, :-1]], 1).flatten()
-        scores = result.best_logits.float() + selector(hidden, previous, result.best_words)
-        is_label = result.best_words == result.labels[:, None]
+        scores = result.best_logits.float() + selector(hidden, previous, result.best_tokens)
+        is_label = result.best_tokens == result.labels[:, None]
         losses = -(F.log_softmax(scores, 1) * is_label).sum(1)
         return losses, is_label.gather(1, scores.argmax(1, keepdim=True))[:, 0]

@@ -9,7 +9,7 @@ from draftline.target.source import Source
 _NUM_TAPS = 5
 
 
-class Sight(NamedTuple):
+class AttentionPattern(NamedTuple):
     """What the queries of one layer see."""
 
     window: int | None  # a key at distance `window` or more is hidden; None sees the whole document
@@ -33,7 +33,7 @@ class DrafterSpec:
     num_key_heads: int
     head_dim: int
     vocab_size: int
-    sights: tuple[Sight, ...]  # one for each layer
+    patterns: tuple[AttentionPattern, ...]  # one for each layer
     block_size: int
     taps: tuple[int, ...]  # zero-based target layers whose outputs are the features
     num_target_layers: int
@@ -87,7 +87,7 @@ def choose_mask_token(source: Source) -> int:
     return next(token for token in candidates if token is not None and token < vocab_size and token not in taken)
 
 
-def design(source: Source, sights: tuple[Sight, ...], block_size: int) -> DrafterSpec:
+def design(source: Source, patterns: tuple[AttentionPattern, ...], block_size: int) -> DrafterSpec:
     """Head counts are powers of two, so that an engine can shard the drafter as it shards the target."""
     text = source.text
     hidden_size = text.hidden_size
@@ -102,7 +102,7 @@ def design(source: Source, sights: tuple[Sight, ...], block_size: int) -> Drafte
         num_key_heads=min(8, num_heads // 2),
         head_dim=head_dim,
         vocab_size=text.vocab_size,
-        sights=sights,
+        patterns=patterns,
         block_size=block_size,
         taps=choose_taps(source),
         num_target_layers=text.num_hidden_layers,

@@ -11,7 +11,7 @@ from torch import Tensor
 from draftline.drafter.blocks import slot_positions, visible_spans
 from draftline.drafter.model import Drafter, KeysValues
 from draftline.kernels.block_attention import DenseAttention
-from draftline.target.reader import Reader
+from draftline.target.hf.reader import Reader
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class Proposer:
         """The drafter's output [size, hidden] for an anchor that follows the context."""
         anchor = torch.tensor([self.length], device=self.embedding.device)
         attends = {
-            sight: DenseAttention(visible_spans(anchor, anchor, size, self.length, sight), self.length + size)
-            for sight in set(self.drafter.spec.sights)
+            pattern: DenseAttention(visible_spans(anchor, anchor, size, self.length, pattern), self.length + size)
+            for pattern in set(self.drafter.spec.patterns)
         }
         hidden = self.drafter.embed(
             self.embedding[anchor_token][None], self.embedding[self.drafter.spec.mask_token], size

@@ -5,16 +5,16 @@ from dataclasses import dataclass
 import torch
 
 from draftline.config import EvalConfig
-from draftline.data.conversations import Conversation
-from draftline.data.faults import Unusable
-from draftline.drafter import layout
+from draftline.data.read.conversations import Conversation
+from draftline.data.read.faults import Unusable
 from draftline.drafter.model import Drafter
 from draftline.errors import InputError
 from draftline.evaluate.decode import Answer, Sampler, decode
 from draftline.evaluate.figures import acceptance_length, share_by_slot, tokens_per_second
-from draftline.hardware import DTYPES, pick_device
-from draftline.progress import advance, log
-from draftline.target.model import load_model
+from draftline.formats import zlab
+from draftline.system.hardware import DTYPES, pick_device
+from draftline.system.progress import advance, log
+from draftline.target.hf.model import load_model
 from draftline.target.source import Source
 
 
@@ -49,7 +49,7 @@ def compare_drafters(config: EvalConfig, conversations: list[Conversation]) -> l
         _check(name, source, config)
     prompts = [_tokenise(source, row, number, config) for number, row in enumerate(conversations, 1)]
     precision = config.precision or decoding_precision(source, device)
-    drafters = {name: layout.load(name, device, DTYPES[precision]) for name in names}
+    drafters = {name: zlab.load(name, device, DTYPES[precision]) for name in names}
     model = load_model(source, device, DTYPES[precision])
 
     def enter(name: str, drafter: Drafter | None, size: int) -> _Entrant:
@@ -81,9 +81,9 @@ def decoding_precision(source: Source, device: torch.device) -> str:
 
 
 def _check(name: str, source: Source, config: EvalConfig) -> None:
-    spec = layout.read_spec(name)
-    layout.check_fit(spec, source)
-    is_causal = all(sight.causal for sight in spec.sights)
+    spec = zlab.read_spec(name)
+    zlab.check_fit(spec, source)
+    is_causal = all(pattern.causal for pattern in spec.patterns)
     if any(size > spec.block_size or (size < spec.block_size and not is_causal) for size in config.block_size or ()):
         log.warning(
             f"{name} was trained on {'causal' if is_causal else 'bidirectional'} blocks of {spec.block_size}, "

@@ -7,11 +7,11 @@ from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
 
 from draftline.config import EvalConfig
-from draftline.data.conversations import Conversation
+from draftline.data.read.conversations import Conversation
+from draftline.engine.client import Client, Rejected, Unavailable
+from draftline.engine.protocol import chat_request
 from draftline.errors import InputError, RunError
-from draftline.progress import advance
-from draftline.regenerate.client import Client, Rejected, Unavailable
-from draftline.regenerate.protocol import chat_request
+from draftline.system.progress import advance
 
 _WAVES = 4  # requests for each that is under way, at least, so that the thinning end counts for little
 

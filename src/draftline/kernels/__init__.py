@@ -1,1 +1,1 @@
-"""Fused operations, each beside its plain PyTorch twin. Nothing here knows a model."""
+"""Fused operations, each beside its PyTorch reference. Nothing here knows a model."""

@@ -14,11 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from draftline.kernels.backend import jit, power_of_two, runs_triton, tl, vjp, warps_for
-from draftline.kernels.norm import MOST_PROGRAMS
-from draftline.kernels.rows import Rows, empty_rows, plain_rows, store_row
+from draftline.kernels.norm import MAX_PROGRAMS
+from draftline.kernels.rows import Rows, empty_rows, reference_rows, store_row
 
 
-def plain_convolve(rows: Tensor, base: Tensor, own: Tensor, block_size: int) -> Tensor:
+def reference_convolve(rows: Tensor, base: Tensor, own: Tensor, block_size: int) -> Tensor:
     """`rows` is [rows, width], `base` [taps, width] and `own` [rows, taps, groups]."""
     grouped = rows.unflatten(1, (own.shape[2], -1))
     taps = zip(base.unflatten(1, grouped.shape[1:]), own[..., None].unbind(1), strict=True)
@@ -78,12 +78,12 @@ def convolve(rows: Tensor, base: Tensor, own: Tensor, block_size: int, fp8: bool
     """As `plain_convolve`. `own` may have gaps between its rows."""
     if runs_triton(rows):
         return _applied(rows, base, own, block_size, fp8, backward=False)
-    return plain_rows(plain_convolve(rows.float(), base.float(), own.float(), block_size), rows.dtype, fp8)
+    return reference_rows(reference_convolve(rows.float(), base.float(), own.float(), block_size), rows.dtype, fp8)
 
 
 @jit
 def _tap_gradient(
-    gradient: tl.tensor, source: tl.tensor, of_own: tl.tensor, stride: tl.tensor, shares: tl.tensor,
+    gradient: tl.tensor, source: tl.tensor, grad_own: tl.tensor, stride: tl.tensor, shares: tl.tensor,
     num_rows: tl.tensor, SLOTS: tl.constexpr,
     GROUPS: tl.constexpr, SIZE: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -96,8 +96,8 @@ def _tap_gradient(
         x = tl.load(source + (row - tap) * GROUPS * SIZE + columns, mask=inside & wanted, other=0.0)
         dk = dy.to(tl.float32) * x.to(tl.float32)
         share += dk
-        sums = tl.sum(dk, 1, keep_dims=True).to(of_own.dtype.element_ty)
-        tl.store(of_own + row * stride + tap * GROUPS + groups, sums, mask=groups < GROUPS)
+        sums = tl.sum(dk, 1, keep_dims=True).to(grad_own.dtype.element_ty)
+        tl.store(grad_own + row * stride + tap * GROUPS + groups, sums, mask=groups < GROUPS)
         row += tl.num_programs(1)
     tl.store(shares + place * GROUPS * SIZE + columns, share, mask=inside)
 
@@ -114,11 +114,11 @@ def convolve_backward(
 ) -> Rows:
     """Add to `base_gradient`, fill `own_gradient`, and return the gradient of `rows`."""
     if not runs_triton(rows):
-        wide, share, of_own = vjp(partial(plain_convolve, block_size=block_size), (rows, base, own), gradient)
+        wide, share, grad_own = vjp(partial(reference_convolve, block_size=block_size), (rows, base, own), gradient)
         base_gradient += share
-        own_gradient.copy_(of_own)
-        return plain_rows(wide, rows.dtype, fp8)
-    shares = base_gradient.new_empty(min(len(rows), MOST_PROGRAMS), *base.shape)
+        own_gradient.copy_(grad_own)
+        return reference_rows(wide, rows.dtype, fp8)
+    shares = base_gradient.new_empty(min(len(rows), MAX_PROGRAMS), *base.shape)
     _tap_gradient[(len(base), len(shares))](
         gradient, rows, own_gradient, own_gradient.stride(0), shares, len(rows), block_size, **_tiling(base, own)
     )

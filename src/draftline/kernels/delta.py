@@ -26,7 +26,7 @@ class Bounds(NamedTuple):
     device: Tensor
 
 
-def plain_convolve(heads: Tensor, taps: Tensor, positions: Tensor, unit: bool) -> Tensor:
+def reference_convolve(heads: Tensor, taps: Tensor, positions: Tensor, unit: bool) -> Tensor:
     total = torch.zeros_like(heads, dtype=torch.float32)
     for back, tap in enumerate(taps.flip(0)):
         total += torch.where((positions >= back)[:, None, None], heads.roll(back, 0), 0).float() * tap
@@ -62,7 +62,7 @@ def convolve(heads: Tensor, taps: Tensor, positions: Tensor, unit: bool) -> Tens
     `heads` is [rows, heads, D] and `taps` [width, heads, D], oldest first; both are contiguous within a row.
     """
     if not runs_triton(heads):
-        return plain_convolve(heads, taps, positions, unit)
+        return reference_convolve(heads, taps, positions, unit)
     (num_rows, num_heads, dim), out, tile = heads.shape, heads.new_empty(heads.shape), 32
     _convolve[(-(-num_rows // tile) * num_heads,)](
         heads, heads.stride(0), taps, taps.stride(0), positions, out, num_rows,
@@ -71,7 +71,9 @@ def convolve(heads: Tensor, taps: Tensor, positions: Tensor, unit: bool) -> Tens
     return out
 
 
-def plain_delta_rule(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, bounds: Bounds) -> Tensor:
+def reference_delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, bounds: Bounds
+) -> Tensor:
     """A chunk at a time: what its tokens write to the state solves one triangular system."""
     group, out = value.shape[1] // key.shape[1], torch.empty_like(value)
     for start, end in pairwise(bounds.host.tolist()):
@@ -103,6 +105,6 @@ def delta_rule(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: T
     """Unit queries and keys [rows, key heads, D], values [rows, heads, D], g in fp32 and β [rows, heads]."""
     kernel = fla_kernel() if value.is_cuda and value.dtype != torch.float32 else None
     if kernel is None:
-        return plain_delta_rule(query, key, value, decay, beta, bounds)
+        return reference_delta_rule(query, key, value, decay, beta, bounds)
     inputs = (part[None] for part in (query, key, value, decay, beta))
     return kernel(*inputs, cu_seqlens=bounds.device, cu_seqlens_cpu=bounds.host)[0][0]

@@ -6,14 +6,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from draftline.kernels.backend import jit, power_of_two, runs_triton, tl, warps_for
-from draftline.kernels.norm import plain_norm
-from draftline.kernels.rows import Rows, empty_rows, plain_rows, store_row
+from draftline.kernels.norm import reference_norm
+from draftline.kernels.rows import Rows, empty_rows, reference_rows, store_row
 
 
-def plain_gated(heads: Tensor, gates: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+def reference_gated(heads: Tensor, gates: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     if weight is None:
         return (heads * gates.float().sigmoid()).flatten(1)
-    return (plain_norm(heads, weight, eps) * F.silu(gates.float())).flatten(1)
+    return (reference_norm(heads, weight, eps) * F.silu(gates.float())).flatten(1)
 
 
 @jit
@@ -36,7 +36,7 @@ def _gated(
 def gated(heads: Tensor, gates: Tensor, weight: Tensor | None, eps: float, fp8: bool = False) -> Rows:
     """heads · sigmoid(gates) or, with a weight, RMSNorm(heads) · silu(gates). Both are [rows, heads, D]."""
     if not runs_triton(heads):
-        return plain_rows(plain_gated(heads, gates, weight, eps), heads.dtype, fp8)
+        return reference_rows(reference_gated(heads, gates, weight, eps), heads.dtype, fp8)
     num_rows, num_heads, dim = heads.shape
     out, blocks = empty_rows(heads, num_heads * dim, fp8), (power_of_two(num_heads), power_of_two(dim))
     _gated[(num_rows,)](

@@ -11,13 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftline.kernels.linear import flip, product
+from draftline.kernels.linear import flip, matmul
 from draftline.kernels.rows import FP8_ALIGNMENT, Rows, quantise
 from draftline.kernels.softmax import cross_entropy, distil
 
 # Large enough on a GPU that the second product fills it; small enough on a CPU to reuse memory.
 LOGITS_PER_CHUNK = {"cuda": 1 << 30, "cpu": 1 << 23}
-_WORDS_PER_STRETCH = 64
+_TOKENS_PER_SEGMENT = 64
 
 
 class HeadResult(NamedTuple):
@@ -25,16 +25,16 @@ class HeadResult(NamedTuple):
 
     labels: Tensor
     loss: Tensor
-    chance: Tensor  # of the label
+    label_prob: Tensor  # of the label
     correct: Tensor
     gradient: Tensor  # [rows, hidden] fp32, or [rows, 0] if none was wanted
     best_logits: Tensor  # [rows, num_best]
-    best_words: Tensor
+    best_tokens: Tensor
 
 
 def top_k(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """`torch.topk` in one pass over the rows: the best words lie in the stretches whose own best are highest."""
-    size = math.gcd(logits.shape[1], _WORDS_PER_STRETCH)
+    size = math.gcd(logits.shape[1], _TOKENS_PER_SEGMENT)
     stretches = logits.unflatten(1, (-1, size))
     chosen = stretches.amax(2).topk(min(count, stretches.shape[1]), sorted=False).indices
     values, places = stretches.gather(1, chosen[..., None].expand(-1, -1, size)).flatten(1).topk(count)
@@ -50,19 +50,26 @@ class Head:
         loss: str = "ce",
         teacher_labels: bool = False,
         num_best: int = 0,
-        squash: Callable[[Tensor], Tensor] | None = None,
+        logit_transform: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         """`weight` is [vocabulary, hidden]; in FP8 no reference to it is kept. `loss` is "ce", "kl" or "lk".
 
         With `teacher_labels`, the teacher's likeliest word is the label. `squash` is applied to the teacher's logits.
         """
-        self.num_words, self.dtype, self.fp8 = len(weight), weight.dtype, fp8
-        self.loss, self.teacher_labels, self.num_best, self.squash = loss, teacher_labels, num_best, squash
+        self.vocab_size, self.dtype, self.fp8 = len(weight), weight.dtype, fp8
+        self.loss, self.teacher_labels, self.num_best, self.logit_transform = (
+            loss,
+            teacher_labels,
+            num_best,
+            logit_transform,
+        )
         self.rows_per_chunk = max(FP8_ALIGNMENT, LOGITS_PER_CHUNK[weight.device.type] // len(weight))
         if fp8:
             # A softmax does not change when every word's row moves by the same vector. With the mean taken out, FP8's
             # few bits go to what tells words apart, and probabilities that underflow leave no bias.
-            weight = F.pad(weight if squash else weight - weight.mean(0), (0, 0, 0, -len(weight) % FP8_ALIGNMENT))
+            weight = F.pad(
+                weight if logit_transform else weight - weight.mean(0), (0, 0, 0, -len(weight) % FP8_ALIGNMENT)
+            )
         self.weight = quantise(weight, fp8).with_one_scale()
         self._flipped = flip(self.weight)
 
@@ -80,20 +87,20 @@ class Head:
 
     def _chunk(self, hidden: Rows, labels: Tensor, teacher: Rows | None, with_gradient: bool) -> HeadResult:
         if teacher:
-            taught = product(teacher, self.weight, self.dtype)
-            taught = self.squash(taught) if self.squash else taught
-            labels = taught[:, : self.num_words].argmax(1) if self.teacher_labels else labels
-        logits = product(hidden, self.weight, self.dtype)
-        best = top_k(logits[:, : self.num_words], self.num_best) if self.num_best else (labels[:, None][:, :0],) * 2
+            taught = matmul(teacher, self.weight, self.dtype)
+            taught = self.logit_transform(taught) if self.logit_transform else taught
+            labels = taught[:, : self.vocab_size].argmax(1) if self.teacher_labels else labels
+        logits = matmul(hidden, self.weight, self.dtype)
+        best = top_k(logits[:, : self.vocab_size], self.num_best) if self.num_best else (labels[:, None][:, :0],) * 2
         if self.loss == "ce":
-            rows = cross_entropy(logits, labels, self.num_words, self.fp8)
+            rows = cross_entropy(logits, labels, self.vocab_size, self.fp8)
         else:
-            rows = distil(logits, taught, labels, self.num_words, self.fp8, lk=self.loss == "lk")
+            rows = distil(logits, taught, labels, self.vocab_size, self.fp8, lk=self.loss == "lk")
         gradient = rows.loss.new_empty(len(labels), 0)
         if with_gradient:
             values = Rows(rows.values, rows.loss.new_ones(()) if self.fp8 else None)
-            gradient = product(values, self._flipped, self.dtype, exact_sums=True) * rows.factor[:, None]
+            gradient = matmul(values, self._flipped, self.dtype, exact_sums=True) * rows.factor[:, None]
             if self.loss == "ce":
                 own = rows.own if self.weight.scales is None else rows.own * self.weight.scales
                 gradient.addcmul_(self.weight.values.index_select(0, labels).to(self.dtype), own[:, None])
-        return HeadResult(labels, rows.loss, rows.chance, rows.correct, gradient, best[0], best[1])
+        return HeadResult(labels, rows.loss, rows.label_prob, rows.correct, gradient, best[0], best[1])

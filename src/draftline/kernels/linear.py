@@ -15,12 +15,12 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and platform.machine() == "x8
 _LEAST_FOR_ONEDNN = 1 << 17  # elements of the right operand; below this its set-up costs more than it gains
 
 
-def product(left: Rows, right: Rows, dtype: torch.dtype, *, exact_sums: bool = False) -> Tensor:
+def matmul(left: Rows, right: Rows, dtype: torch.dtype, *, exact_sums: bool = False) -> Tensor:
     """left · rightᵀ. FP8 tensor cores sum in about 14 bits, unless asked for `exact_sums`, which is a little slower."""
     if left.scales is None or right.scales is None:
-        return _plain_product(left.values, right.values)
+        return _plain_matmul(left.values, right.values)
     if not left.values.is_cuda:
-        return _plain_product(left.widen(), right.widen()).to(dtype)
+        return _plain_matmul(left.widen(), right.widen()).to(dtype)
     scales = left.scales, right.scales
     if left.scales.ndim or right.scales.ndim:
         scales = (
@@ -30,7 +30,7 @@ def product(left: Rows, right: Rows, dtype: torch.dtype, *, exact_sums: bool = F
     return torch._scaled_mm(left.values, right.values.T, *scales, out_dtype=dtype, use_fast_accum=not exact_sums)
 
 
-def _plain_product(left: Tensor, right: Tensor) -> Tensor:
+def _plain_matmul(left: Tensor, right: Tensor) -> Tensor:
     is_large = right.numel() >= _LEAST_FOR_ONEDNN and len(left)
     if _HAS_ONEDNN and left.is_cpu and left.dtype == torch.float32 and is_large:
         if not right.T.is_contiguous():  # with gaps between its rows, it would get a kernel hundreds of times slower
@@ -44,10 +44,10 @@ def flip(matrix: Rows) -> Rows:
     return Rows(matrix.values.T) if matrix.scales is None else transpose(*matrix)
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     """total += left · right, with `total` in fp32 and no rounded copy of the product in between."""
     if not total.is_cuda:
-        total += _plain_product(left.float(), right.float().T)
+        total += _plain_matmul(left.float(), right.float().T)
     elif left.dtype == total.dtype:
         total.addmm_(left, right)
     else:
@@ -71,9 +71,9 @@ def accumulate(total: Tensor, addend: Tensor) -> None:
 def linear_backward(gradient: Rows, inputs: Rows, weight: Rows, weight_gradient: Tensor, dtype: torch.dtype) -> Tensor:
     """Add to `weight_gradient`, and return the gradient of `inputs`."""
     if gradient.scales is None or inputs.scales is None:
-        add_product(weight_gradient, gradient.values.T, inputs.values)
+        add_matmul(weight_gradient, gradient.values.T, inputs.values)
     else:
         left, right = transpose(gradient.values, None), transpose(inputs.values, gradient.scales * inputs.scales)
-        accumulate(weight_gradient, product(left, right, dtype, exact_sums=True))
+        accumulate(weight_gradient, matmul(left, right, dtype, exact_sums=True))
         del left, right
-    return product(gradient, flip(weight), dtype)
+    return matmul(gradient, flip(weight), dtype)

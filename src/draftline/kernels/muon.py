@@ -5,12 +5,14 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from draftline.kernels.linear import product
+from draftline.kernels.linear import matmul
 from draftline.kernels.rows import Rows
 
 # Five rounds of this quintic take every singular value above a thousandth of the norm to within a third of 1.
 _COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 _ROUNDS = 5
+
+ELEMENTS_PER_STACK = 1 << 28  # callers orthogonalise at most this many at a time, to bound the memory
 
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -34,7 +36,7 @@ def _iterate_on_gram(x: Tensor) -> Tensor:
     """The same for one matrix, with less arithmetic, but only in fp32: its rounds stay among small symmetric ones."""
 
     def times(left: Tensor, right: Tensor) -> Tensor:  # left · rightᵀ
-        return product(Rows(left), Rows(right), left.dtype)
+        return matmul(Rows(left), Rows(right), left.dtype)
 
     a, b, c = _COEFFICIENTS
     gram, factors = times(x, x), []

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from draftline.kernels.backend import jit, power_of_two, runs_triton, tl, vjp, warps_for
-from draftline.kernels.rows import Rows, empty_rows, plain_rows, store_row
+from draftline.kernels.rows import Rows, empty_rows, reference_rows, store_row
 
-MOST_PROGRAMS = 1024  # that each sum a share of a weight's gradient; no atomics, so every run sums alike
+MAX_PROGRAMS = 1024  # that each sum a share of a weight's gradient; no atomics, so every run sums alike
 
 
-def plain_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+def reference_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = hidden.float()
     return wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight
 
@@ -45,7 +45,7 @@ def add_norm(
     if not runs_triton(hidden):
         if update is not None:
             torch.add(hidden, update, out=total)
-        return total, plain_rows(plain_norm(total, weight, eps), hidden.dtype, fp8)
+        return total, reference_rows(reference_norm(total, weight, eps), hidden.dtype, fp8)
     width, block = len(weight), power_of_two(len(weight))
     normed = empty_rows(hidden, width, fp8)
     _add_norm[(len(hidden),)](
@@ -97,14 +97,14 @@ def norm_backward(
     It is returned twice: for the residual stream, and for the product that fed the stream. All inputs are contiguous.
     """
     if not runs_triton(hidden):
-        wide, share = vjp(lambda x, w: plain_norm(x, w, eps), (hidden, weight), gradient)
+        wide, share = vjp(lambda x, w: reference_norm(x, w, eps), (hidden, weight), gradient)
         weight_gradient += share
         wide = wide if passing is None else wide + passing
-        return wide.to(hidden.dtype), plain_rows(wide, hidden.dtype, fp8)
+        return wide.to(hidden.dtype), reference_rows(wide, hidden.dtype, fp8)
     width, block = len(weight), power_of_two(len(weight))
     out = torch.empty_like(hidden)
     rows = empty_rows(hidden, width, fp8) if fp8 else Rows(out)
-    shares = weight_gradient.new_empty(min(len(hidden), MOST_PROGRAMS), width)
+    shares = weight_gradient.new_empty(min(len(hidden), MAX_PROGRAMS), width)
     _norm_backward[(len(shares),)](
         gradient,
         hidden,

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from draftline.kernels.backend import jit, power_of_two, runs_triton, tl, vjp
-from draftline.kernels.norm import MOST_PROGRAMS, plain_norm
+from draftline.kernels.norm import MAX_PROGRAMS, reference_norm
 
 
 class Rotation(NamedTuple):
@@ -30,8 +30,8 @@ class Rotation(NamedTuple):
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], 2).to(heads.dtype)
 
 
-def plain_norm_rope(heads: Tensor, weight: Tensor | None, eps: float, rotation: Rotation) -> Tensor:
-    return rotation.apply(heads if weight is None else plain_norm(heads, weight, eps)).to(heads.dtype)
+def reference_norm_rope(heads: Tensor, weight: Tensor | None, eps: float, rotation: Rotation) -> Tensor:
+    return rotation.apply(heads if weight is None else reference_norm(heads, weight, eps)).to(heads.dtype)
 
 
 @jit
@@ -70,7 +70,7 @@ def norm_rope(
     """The result is contiguous, and so must `out` be."""
     out = heads.new_empty(heads.shape) if out is None else out
     if not runs_triton(heads):
-        return out.copy_(plain_norm_rope(heads, weight, eps, rotation))
+        return out.copy_(reference_norm_rope(heads, weight, eps, rotation))
     (num_rows, num_heads, dim), half = heads.shape, rotation.cos.shape[1]
     tile = max(1, 4096 // power_of_two(dim))
     _norm_rope[(-(-num_rows * num_heads // tile),)](
@@ -125,13 +125,13 @@ def norm_rope_backward(
 ) -> None:
     """Add to `weight_gradient`, and write the gradient of `heads` to `out`. Within a row, both are contiguous."""
     if not runs_triton(heads):
-        wide, share = vjp(lambda x, w: plain_norm_rope(x, w, eps, rotation), (heads, weight), gradient)
+        wide, share = vjp(lambda x, w: reference_norm_rope(x, w, eps, rotation), (heads, weight), gradient)
         weight_gradient += share
         out.copy_(wide)
         return
     num_rows, num_heads, dim = heads.shape
     tile = max(1, 2048 // power_of_two(dim))
-    shares = weight_gradient.new_empty(min(-(-num_rows * num_heads // tile), MOST_PROGRAMS), dim)
+    shares = weight_gradient.new_empty(min(-(-num_rows * num_heads // tile), MAX_PROGRAMS), dim)
     _norm_rope_backward[(len(shares),)](
         gradient.contiguous(), heads, heads.stride(0), weight, *rotation, out, out.stride(0), shares, num_rows, eps,
         num_heads, dim // 2, tile, power_of_two(dim // 2),

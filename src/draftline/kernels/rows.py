@@ -44,7 +44,7 @@ def empty_rows(like: Tensor, width: int, fp8: bool) -> Rows:
     return Rows(values, like.new_empty(len(like), dtype=torch.float32) if fp8 else None)
 
 
-def plain_rows(wide: Tensor, dtype: torch.dtype, fp8: bool) -> Rows:
+def reference_rows(wide: Tensor, dtype: torch.dtype, fp8: bool) -> Rows:
     """The twin of `store_row`."""
     if not fp8:
         return Rows(wide.to(dtype))
@@ -92,7 +92,7 @@ def quantise(matrix: Tensor, fp8: bool = True, out: Rows | None = None) -> Rows:
         block = power_of_two(width)
         _quantise[(len(matrix),)](matrix, matrix.stride(0), values, scales, width, block, num_warps=warps_for(block))
     else:
-        for destination, part in zip(out, plain_rows(matrix.float(), matrix.dtype, fp8), strict=True):
+        for destination, part in zip(out, reference_rows(matrix.float(), matrix.dtype, fp8), strict=True):
             assert destination is not None and part is not None
             destination.copy_(part)
     return out

@@ -202,11 +202,13 @@ class _Attend(torch.autograd.Function):
         _, by_queries, by_keys = _tilings(query.device, query.dtype, query.shape[2])
         inputs, readers = (query, key, value, context.attention.bounds), context.attention.readers(by_keys.keys)
         gradient, deltas = gradient.contiguous(), torch.empty_like(logs)
-        of_query, of_key, of_value = (part.new_empty(part.shape) for part in (query, key, value))
-        _launch(_query_gradient, by_queries, None, *inputs, mixed, logs, gradient, deltas, of_query)
+        grad_query, grad_key, grad_value = (part.new_empty(part.shape) for part in (query, key, value))
+        _launch(_query_gradient, by_queries, None, *inputs, mixed, logs, gradient, deltas, grad_query)
         num_programs = len(readers) * key.shape[1]
-        _launch(_key_value_gradient, by_keys, num_programs, *inputs, logs, gradient, deltas, readers, of_key, of_value)
-        return of_query, of_key, of_value, None
+        _launch(
+            _key_value_gradient, by_keys, num_programs, *inputs, logs, gradient, deltas, readers, grad_key, grad_value
+        )
+        return grad_query, grad_key, grad_value, None
 
 
 class SpanAttention:

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from draftline.kernels.backend import jit, power_of_two, runs_triton, tl, vjp, warps_for
-from draftline.kernels.rows import Rows, empty_rows, plain_rows, store_scale
+from draftline.kernels.rows import Rows, empty_rows, reference_rows, store_scale
 
 
-def plain_swiglu(gate_up: Tensor) -> Tensor:
+def reference_swiglu(gate_up: Tensor) -> Tensor:
     gate, up = gate_up.chunk(2, -1)
     return F.silu(gate) * up
 
@@ -48,7 +48,7 @@ def _swiglu(
 
 def swiglu(gate_up: Tensor, fp8: bool = False) -> Rows:
     if not runs_triton(gate_up):
-        return plain_rows(plain_swiglu(gate_up.float()), gate_up.dtype, fp8)
+        return reference_rows(reference_swiglu(gate_up.float()), gate_up.dtype, fp8)
     width = gate_up.shape[1] // 2
     out, blocks = empty_rows(gate_up, width, fp8), _blocks(width)
     _swiglu[(len(gate_up),)](gate_up, *out, width, *blocks, num_warps=warps_for(blocks[0]))
@@ -86,7 +86,7 @@ def _swiglu_backward(
 
 def swiglu_backward(gradient: Tensor, gate_up: Tensor, fp8: bool = False) -> Rows:
     if not runs_triton(gate_up):
-        return plain_rows(vjp(plain_swiglu, (gate_up,), gradient)[0], gate_up.dtype, fp8)
+        return reference_rows(vjp(reference_swiglu, (gate_up,), gradient)[0], gate_up.dtype, fp8)
     width = gradient.shape[1]
     out, blocks = empty_rows(gate_up, 2 * width, fp8), _blocks(width)
     _swiglu_backward[(len(gate_up),)](gradient, gate_up, *out, width, *blocks, num_warps=warps_for(blocks[0]))

@@ -4,7 +4,7 @@ import json
 import textwrap
 from pathlib import Path
 
-from draftline.drafter.serving import serve_commands
+from draftline.engine.serving import serve_commands
 from draftline.report.run import Run
 
 

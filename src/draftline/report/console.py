@@ -9,8 +9,8 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Column
 
-from draftline.progress import Progress, log
-from draftline.report.words import duration
+from draftline.report.text import duration
+from draftline.system.progress import Progress, log
 
 _SECONDS_BETWEEN_LINES = 10
 _ENOUGH_FOR_A_RATE = 3

@@ -1,7 +1,7 @@
 """What `draftline plan` prints."""
 
-from draftline.plan import Forecast, LayoutForecast
-from draftline.report.words import duration, table
+from draftline.forecast.result import Forecast, LayoutForecast
+from draftline.report.text import duration, table
 
 _MOST_ROWS = 10
 

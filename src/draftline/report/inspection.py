@@ -6,7 +6,7 @@ from typing import TextIO
 from rich.console import Console
 from rich.text import Text
 
-from draftline.inspect import Inspection, Span
+from draftline.data.inspection import Inspection, Span
 
 _PLACES_SHOWN = 3
 _BAR_WIDTH = 40

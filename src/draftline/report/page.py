@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import jinja2
 
-from draftline.drafter.serving import serve_commands
+from draftline.engine.serving import serve_commands
 from draftline.report.charts import chart
 from draftline.report.run import Run
-from draftline.report.words import duration
+from draftline.report.text import duration
 
 _RATES = {
     "tokens_per_second": "whole run",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from draftline.config import TrainConfig, read_toml
-from draftline.train.folder import RunFolder
+from draftline.run.folder import RunFolder
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,12 @@
 
 import textwrap
 
-from draftline.evaluate.command import Evaluation
 from draftline.evaluate.local import Score
+from draftline.evaluate.result import Evaluation
 from draftline.evaluate.served import Served
-from draftline.regenerate.command import Regeneration
-from draftline.report.words import table
-from draftline.train.command import TrainResult
+from draftline.generate.task import Regeneration
+from draftline.report.text import table
+from draftline.run.result import TrainResult
 
 
 def describe_training(result: TrainResult) -> str:

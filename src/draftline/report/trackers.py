@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from draftline.config import TrainConfig
 from draftline.errors import InputError
-from draftline.progress import log
 from draftline.report.run import read_run
-from draftline.train.folder import RunFolder
+from draftline.run.folder import RunFolder
+from draftline.system.progress import log
 
 
 class _Tracker(NamedTuple):

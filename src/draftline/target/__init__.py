@@ -1,1 +1,1 @@
-"""Load a frozen model, turn a batch into features, answer prompts."""
+"""The frozen target model: its checkpoint, its features for a batch, and the preflight."""

@@ -6,34 +6,34 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from draftline.data.plan import Batch
+from draftline.data.schedule import Batch
 from draftline.errors import InputError
-from draftline.hardware import DTYPES
 from draftline.kernels.delta import fla_kernel
 from draftline.kernels.rows import FP8_ALIGNMENT
-from draftline.progress import log
-from draftline.target.fused_layers import FusedLayer
-from draftline.target.general import GeneralTarget
-from draftline.target.model import load_model
+from draftline.system.hardware import DTYPES
+from draftline.system.progress import log
+from draftline.target.fast.features import FastTarget, has_fast_path
+from draftline.target.fast.layers import FusedLayer
+from draftline.target.hf.features import TransformersTarget
+from draftline.target.hf.model import load_model
+from draftline.target.hf.reference import run_alone, run_streamed
 from draftline.target.preflight import check_features, check_layers, check_logits
-from draftline.target.reference import run_alone, run_streamed
 from draftline.target.source import Source
-from draftline.target.tuned import TunedTarget, is_tuned
 from draftline.target.weights import Weights, skeleton
 
 
-class Target(Protocol):
+class FeatureSource(Protocol):
     def write_features(self, batch: Batch, out: Tensor) -> None:
         """Fill `out` [token budget, taps · hidden]. Rows of padding become zero."""
 
 
-def takes_tuned_path(source: Source) -> bool:
-    return source.quantisation in (None, "fp8") and is_tuned(source.text)
+def takes_fast_path(source: Source) -> bool:
+    return source.quantisation in (None, "fp8") and has_fast_path(source.text)
 
 
 def can_run_in_fp8(source: Source) -> bool:
     text = source.text
-    return takes_tuned_path(source) and not (text.hidden_size % FP8_ALIGNMENT or text.intermediate_size % FP8_ALIGNMENT)
+    return takes_fast_path(source) and not (text.hidden_size % FP8_ALIGNMENT or text.intermediate_size % FP8_ALIGNMENT)
 
 
 def check_servable(source: Source, on_gpu: bool) -> None:
@@ -61,12 +61,14 @@ def check_servable(source: Source, on_gpu: bool) -> None:
         log.warning("This target is several times faster with fla's kernels: pip install fla-core einops")
 
 
-def load_target(source: Source, taps: Sequence[int], device: torch.device, precision: str, probe: Batch) -> Target:
+def load_target(
+    source: Source, taps: Sequence[int], device: torch.device, precision: str, probe: Batch
+) -> FeatureSource:
     """`probe` holds the documents that the preflight runs on."""
     weights, dtype = Weights(source), DTYPES[precision]
-    borrowed = weights.borrow(dtype)
-    target: Target
-    if takes_tuned_path(source):
+    shared_weights = weights.read_shared(dtype)
+    target: FeatureSource
+    if takes_fast_path(source):
         layers: list[FusedLayer] = []
 
         def keep(number: int, layer: nn.Module) -> None:
@@ -74,14 +76,14 @@ def load_target(source: Source, taps: Sequence[int], device: torch.device, preci
                 layers.append(FusedLayer(layer, source.text, precision == "fp8"))
 
         reference, rotary = run_streamed(weights, probe, device, dtype, keep)
-        check_logits(borrowed, reference)
-        target = TunedTarget(borrowed.embedding.to(device), rotary, layers, taps)
+        check_logits(shared_weights, reference)
+        target = FastTarget(shared_weights.embedding.to(device), rotary, layers, taps)
         check_layers(target, probe, reference, precision)
     else:
         model = load_model(source, device, dtype)
         reference = run_alone(model, probe, device)
-        target = GeneralTarget(model, taps)
+        target = TransformersTarget(model, taps)
         del model
-        check_logits(borrowed, reference)
+        check_logits(shared_weights, reference)
     check_features(target.write_features, probe, taps, reference, precision)
     return target

@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftline.data.plan import Batch, assemble
+from draftline.data.schedule import Batch, assemble
 from draftline.data.store import Documents
 from draftline.errors import PreflightError
 from draftline.kernels.delta import Bounds
-from draftline.progress import log
-from draftline.target.reference import Reference
-from draftline.target.tuned import TunedTarget
-from draftline.target.weights import Borrowed
+from draftline.system.progress import log
+from draftline.target.fast.features import FastTarget
+from draftline.target.hf.reference import Reference
+from draftline.target.weights import SharedWeights
 
 _LENGTHS = (80, 5, 37)  # across a kernel's chunk of 64, hardly longer than a convolution, and odd
 # Relative errors of a row. A wrong weight, position or norm comes near 1, and unrelated rows reach 1.4. A deep model
@@ -38,7 +38,7 @@ def relative_error(found: Tensor, wanted: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def check_layers(target: TunedTarget, batch: Batch, reference: Reference, precision: str) -> None:
+def check_layers(target: FastTarget, batch: Batch, reference: Reference, precision: str) -> None:
     """Each fused layer gets the plain layer's input, and must add the same to it."""
     device, bounds = reference.outputs.device, torch.tensor(batch.bounds)
     tokens, positions = (
@@ -94,10 +94,12 @@ def check_features(
 
 
 @torch.no_grad()
-def check_logits(borrowed: Borrowed, reference: Reference) -> None:
+def check_logits(shared_weights: SharedWeights, reference: Reference) -> None:
     device, dtype = reference.outputs.device, reference.outputs.dtype
-    logits = F.linear(borrowed.final_norm.to(device)(reference.outputs[:, -1]), borrowed.head.to(device)).float()
-    logits = borrowed.squash(logits) if borrowed.squash else logits
+    logits = F.linear(
+        shared_weights.final_norm.to(device)(reference.outputs[:, -1]), shared_weights.head.to(device)
+    ).float()
+    logits = shared_weights.logit_transform(logits) if shared_weights.logit_transform else logits
     error = relative_error(logits, reference.logits).mean().item()
     if not error <= (1e-3 if dtype == torch.float32 else 0.03):
         raise PreflightError("the borrowed norm and head give the target's logits", f"they differ by {error:.1%}")

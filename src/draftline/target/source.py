@@ -9,9 +9,9 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer
 
 from draftline.config import TargetOptions
-from draftline.data.chat import Chat
+from draftline.data.chat.tokens import Chat
 from draftline.errors import InputError
-from draftline.hub import locate
+from draftline.system.hub import locate
 
 
 @dataclass

@@ -1,7 +1,5 @@
 """Read single tensors from a target's safetensors shards, straight to the device."""
 
-import hashlib
-import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,13 +12,15 @@ from draftline.errors import InputError
 from draftline.target.source import Source
 
 
-class Borrowed(NamedTuple):
+class SharedWeights(NamedTuple):
     """What a drafter uses of its target, on the host. A tied embedding and head are one tensor."""
 
     embedding: Tensor  # [vocabulary, hidden]
     head: Tensor
     final_norm: torch.nn.Module = torch.nn.Identity()
-    squash: Callable[[Tensor], Tensor] | None = None  # from the head's output to the target's logits, if they differ
+    logit_transform: Callable[[Tensor], Tensor] | None = (
+        None  # from the head's output to the target's logits, if they differ
+    )
 
 
 class Weights:
@@ -59,19 +59,19 @@ class Weights:
         with safe_open(self.shard_of[key], "pt") as file:
             return file.get_tensor(key)
 
-    def borrowed_names(self, model: Any) -> tuple[str, str]:
+    def shared_names(self, model: Any) -> tuple[str, str]:
         """Of the embedding and the head, given the skeleton. They are equal if the head is tied."""
         names = {module: f"{name}.weight" for name, module in model.named_modules()}
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         is_tied = head.weight is embedding.weight or getattr(self.source.config, "tie_word_embeddings", False)
         return names[embedding], names[embedding if is_tied and self.find(names[head]) is None else head]
 
-    def borrow(self, dtype: torch.dtype) -> Borrowed:
+    def read_shared(self, dtype: torch.dtype) -> SharedWeights:
         model, cpu = skeleton(self.source), torch.device("cpu")
-        embedding, head = self.borrowed_names(model)
+        embedding, head = self.shared_names(model)
         tensors = {name: self.read(name, cpu, dtype) for name in {embedding, head}}
-        return Borrowed(
-            tensors[embedding], tensors[head], self._final_norm(model, cpu, dtype), _squash(self.source.text)
+        return SharedWeights(
+            tensors[embedding], tensors[head], self._final_norm(model, cpu, dtype), _logit_transform(self.source.text)
         )
 
     def _final_norm(self, model: Any, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
@@ -84,20 +84,8 @@ class Weights:
         norms[-1].load_state_dict(stored, assign=True)
         return norms[-1]
 
-    def fingerprint(self) -> str:
-        """Tells fine-tunes of one model apart from a row of each tensor, however the shards are cut."""
-        samples = {}
-        for shard in self.source.shards:
-            with safe_open(shard, "pt") as file:
-                for key in file.keys():  # noqa: SIM118 (not a dict)
-                    stored = file.get_slice(key)
-                    shape = stored.get_shape()
-                    sample = stored[shape[0] // 2 : shape[0] // 2 + 1] if shape else file.get_tensor(key)
-                    samples[key] = shape, hashlib.sha256(sample.flatten().view(torch.uint8).numpy()).hexdigest()
-        return hashlib.sha256(json.dumps(samples, sort_keys=True).encode()).hexdigest()
 
-
-def _squash(config: Any) -> Callable[[Tensor], Tensor] | None:
+def _logit_transform(config: Any) -> Callable[[Tensor], Tensor] | None:
     """A scale or a cap keeps the logits' order, and engines leave it off a drafter's. Only a teacher's needs it."""
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
     if cap := getattr(config, "final_logit_softcapping", None):

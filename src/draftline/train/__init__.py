@@ -1,1 +1,1 @@
-"""The step, the optimizer, the exchange between ranks, checkpoints, the loop and the launcher."""
+"""Training: the step, the optimizer, validation and the loop."""

@@ -8,21 +8,22 @@ from typing import Any, NamedTuple
 
 import torch
 
-from draftline.drafter.layout import export
+from draftline.distributed.exchange import Feed, TargetUsage
+from draftline.distributed.layout import WorkItem
+from draftline.distributed.stopping import StopRequest
 from draftline.errors import RunError, Stopped
-from draftline.files import write_json
-from draftline.hardware import peak_memory, synchronize
-from draftline.progress import advance, log
+from draftline.formats.zlab import export
+from draftline.run import checkpoints
+from draftline.run.checkpoints import Position
+from draftline.run.job import FORMAT_VERSION, Job
+from draftline.run.throughput import Throughput
+from draftline.system.files import write_json
+from draftline.system.hardware import peak_memory, synchronize
+from draftline.system.progress import advance, log
 from draftline.target.source import Source
-from draftline.train import checkpoints
-from draftline.train.checkpoints import Position
-from draftline.train.exchange import Effort, Feed
-from draftline.train.job import FORMAT_VERSION, Job
 from draftline.train.optimizer import Optimizer
-from draftline.train.pace import Pace
-from draftline.train.placement import Item, Stream
 from draftline.train.step import Step
-from draftline.train.stopping import StopRequest
+from draftline.train.stream import WorkStream
 from draftline.train.validation import Validation
 
 _MOST_SKIPPED_IN_A_ROW = 5
@@ -54,7 +55,7 @@ class Sums(NamedTuple):
 @dataclass
 class Loop:
     job: Job
-    stream: Stream
+    stream: WorkStream
     feed: Feed
     step: Step
     optimizer: Optimizer
@@ -65,41 +66,43 @@ class Loop:
     _latest_length: float = 0.0
 
     @property
-    def _is_lead(self) -> bool:
-        return self.optimizer.team.index == 0
+    def _is_main_rank(self) -> bool:
+        return self.optimizer.rank_group.index == 0
 
     def run(self) -> None:
-        job, position, team = self.job, self.position, self.optimizer.team
-        pace, saved_at, first_step, signal_number = Pace(job.layout), time.monotonic(), position.step + 1, 0
+        job, position, rank_group = self.job, self.position, self.optimizer.rank_group
+        throughput, saved_at, first_step, signal_number = Throughput(job.layout), time.monotonic(), position.step + 1, 0
         start = {f"start_{key}": value for key, value in self._validate()[0].items()} if position.step == 0 else {}
         while position.step < job.recipe.steps and not signal_number:
             position.step += 1
             row, tokens = self._train()
             validation, validation_tokens = self._validate()
             is_due = self._is_checkpoint_due(time.monotonic() - saved_at)
-            readings = team.watchdog.seconds_waited, peak_memory(self.step.totals.device), *self.feed.effort()
-            table = team.gather([self.stop.signal_number, is_due, *readings])
+            readings = rank_group.watchdog.seconds_waited, peak_memory(self.step.totals.device), *self.feed.usage()
+            table = rank_group.gather([self.stop.signal_number, is_due, *readings])
             signal_number = int(table[:, 0].max())
             is_saving = bool(table[0, 1] or signal_number)
-            waited, memory, *effort = table[:, 2:].mean(0).tolist()
-            row |= start | validation | pace.record(tokens + validation_tokens, waited, memory, Effort(*effort))
+            waited, memory, *usage = table[:, 2:].mean(0).tolist()
+            row |= (
+                start | validation | throughput.record(tokens + validation_tokens, waited, memory, TargetUsage(*usage))
+            )
             start = {}
             self._record(row)
             self._check_finite()
             if is_saving:
                 checkpoints.save(job.folder, self.optimizer, position)
                 saved_at = time.monotonic()
-                self._say(f"Saved step {position.step:,}. {pace.describe()}")
-            if self._is_lead:
+                self._say(f"Saved step {position.step:,}. {throughput.describe()}")
+            if self._is_main_rank:
                 self.listen(row, is_saving)
             if (position.step - first_step) * job.recipe.batches_per_step >= job.layout.size:
-                team.watchdog.started_up()
+                rank_group.watchdog.started_up()
         self.feed.close()
-        if self._is_lead and (position.best_step is None or not job.folder.drafter.exists()):
+        if self._is_main_rank and (position.best_step is None or not job.folder.drafter.exists()):
             self._export(None)
         if position.step < job.recipe.steps:
             raise Stopped(signal_number)
-        if self._is_lead and position.best_step == 0:
+        if self._is_main_rank and position.best_step == 0:
             log.warning(
                 "Training did not beat --init-from on held-out answers, so the export has the seed's weights. "
                 "Try a longer run, or a lower --learning-rate."
@@ -139,13 +142,13 @@ class Loop:
             return {}, 0
         accepted = torch.zeros(len(items), self.job.recipe.token_budget, dtype=torch.int64)
         sums = self._go_through(items, accepted)
-        self.optimizer.team.add_up(accepted)
+        self.optimizer.rank_group.add_up(accepted)
         validation = Validation(list(map(stream.batch, items)), accepted.numpy(), list(map(stream.sources, items)))
         if (length := validation.acceptance_length) is None:
             return {}, sums.tokens
         self._latest_length = length
         self._say(f"Step {position.step:,}: acceptance length {length:.3f} on held-out answers.")
-        if self._is_lead and (length >= position.best_acceptance_length or not self.job.folder.drafter.exists()):
+        if self._is_main_rank and (length >= position.best_acceptance_length or not self.job.folder.drafter.exists()):
             position.best_step, position.best_acceptance_length = position.step, length
             self._export(validation)
         return sums.figures("validation_") | {"validation_acceptance_length": length}, sums.tokens
@@ -158,12 +161,12 @@ class Loop:
             details = validation.details(self.job.spec.block_size, self.source.chat.template.decode)
             write_json(folder.validation, {"format_version": FORMAT_VERSION, "step": self.position.step, **details})
 
-    def _go_through(self, items: list[Item], accepted: torch.Tensor | None = None) -> Sums:
+    def _go_through(self, items: list[WorkItem], accepted: torch.Tensor | None = None) -> Sums:
         """Train on this rank's items or, given `accepted`, validate them and fill their rows of it."""
-        team, tokens = self.optimizer.team, 0
+        rank_group, tokens = self.optimizer.rank_group, 0
         for item in items:
             self.feed.reach(item)
-            if self.job.layout.drafter_of(item) == team.ranks[team.index]:
+            if self.job.layout.drafter_of(item) == rank_group.ranks[rank_group.index]:
                 batch = self.stream.batch(item)
                 self.feed.fill(item, batch, self.step.features)
                 if accepted is None:
@@ -171,21 +174,21 @@ class Loop:
                 else:
                     accepted[item.number, : len(batch.anchors)] = torch.from_numpy(self.step.validate(batch))
                 tokens += batch.num_tokens
-                team.watchdog.progress()
+                rank_group.watchdog.progress()
                 if self.job.layout.size > 1:  # so that this rank's own work is not counted as waiting for others
                     synchronize(self.step.totals.device)
-        team.gather()
+        rank_group.gather()
         squared_norm = self.optimizer.reduce() if accepted is None else self.step.totals.new_zeros(())
         own = torch.cat([self.step.totals, squared_norm[None]]).tolist()
         self.step.totals.zero_()
-        return Sums(*team.gather([*own, tokens]).sum(0).tolist())
+        return Sums(*rank_group.gather([*own, tokens]).sum(0).tolist())
 
     def _is_checkpoint_due(self, seconds: float) -> bool:
         every, step = self.job.config.checkpoint_every, self.position.step
         return step == self.job.recipe.steps or (step % every == 0 if every else seconds > _SECONDS_BETWEEN_CHECKPOINTS)
 
     def _record(self, row: dict[str, Any]) -> None:
-        if not self._is_lead:
+        if not self._is_main_rank:
             return
         self.job.folder.add_metrics(row)
         parts = [f"loss {math.nan if row['loss'] is None else row['loss']:.3f}"]
@@ -197,5 +200,5 @@ class Loop:
         advance("Training", row["step"], self.job.recipe.steps, "  ".join(parts))
 
     def _say(self, text: str) -> None:
-        if self._is_lead:
+        if self._is_main_rank:
             log.info(text)

@@ -12,11 +12,12 @@ from itertools import groupby, pairwise
 import torch
 from torch import Tensor
 
+from draftline.distributed.group import RankGroup
 from draftline.drafter.model import Drafter
+from draftline.drafter.parameters import treatment_of
 from draftline.kernels.adamw import Update, adamw, sum_squares
 from draftline.kernels.compiling import capture, upload
-from draftline.kernels.muon import orthogonalise
-from draftline.train.team import Team
+from draftline.kernels.muon import ELEMENTS_PER_STACK, orthogonalise
 
 _ALIGNMENT = 128  # elements; matrix kernels want aligned operands
 _CLIP_NORM = 1.0
@@ -24,7 +25,6 @@ _BETAS = (0.9, 0.95)
 _WEIGHT_DECAY = {"undecayed": 0.0, "decayed": 0.01, "muon": 0.1}
 _MOMENTUM = 0.95
 _MUON_RMS = 0.2  # that of a typical AdamW update, so that one learning rate serves both
-ELEMENTS_PER_STACK = 1 << 28
 
 
 def assign_owners(sizes: dict[str, int], num_owners: int) -> list[list[str]]:
@@ -35,17 +35,10 @@ def assign_owners(sizes: dict[str, int], num_owners: int) -> list[list[str]]:
     return shares
 
 
-def treatment_of(name: str, parameter: Tensor, kind: str) -> str:
-    """Norms, convolution kernels and codebooks are no linear maps."""
-    if parameter.ndim != 2 or not name.endswith(".weight"):
-        return "undecayed"
-    return "muon" if kind == "muon" else "decayed"
-
-
 class Optimizer:
-    def __init__(self, drafter: Drafter, team: Team, kind: str = "adamw") -> None:
+    def __init__(self, drafter: Drafter, rank_group: RankGroup, kind: str = "adamw") -> None:
         """Moves the drafter's parameters into the flat buffer. They are unset until `start` or `load`."""
-        self.team, self.num_updates = team, 0
+        self.rank_group, self.num_updates = rank_group, 0
         self._parameters = parameters = dict(drafter.named_parameters())
         self._sizes = {name: -(-value.numel() // _ALIGNMENT) * _ALIGNMENT for name, value in parameters.items()}
         treatments = {name: treatment_of(name, value, kind) for name, value in parameters.items()}
@@ -54,7 +47,7 @@ class Optimizer:
             role = re.sub(r"^layers\.\d+", "", name) if treatments[name] == "muon" else ""
             return list(_WEIGHT_DECAY).index(treatments[name]), role
 
-        shares = [sorted(share, key=group) for share in assign_owners(self._sizes, team.size)]
+        shares = [sorted(share, key=group) for share in assign_owners(self._sizes, rank_group.size)]
         self._offsets, edges = {}, [0]
         for share in shares:
             edges.append(edges[-1])
@@ -68,7 +61,7 @@ class Optimizer:
             parameter.data = self._view(self._weights, name, 0)
         self.gradients = {name: self._view(self._gradients, name, 0) for name in parameters}
 
-        self._own, own = self._shards[team.index], shares[team.index]
+        self._own, own = self._shards[rank_group.index], shares[rank_group.index]
         self._groups = [(treatments[names[0]], names) for names in (list(names) for _, names in groupby(own, group))]
         master = self._weights[self._own].float()  # in fp32 this copies nothing: the weights are their own masters
         square = master.new_zeros(sum(self._sizes[name] for name in own if treatments[name] != "muon"))
@@ -110,7 +103,7 @@ class Optimizer:
     def reduce(self) -> Tensor:
         """Sum the ranks' gradients at their owners. Returns the squared norm of this rank's share."""
         for owner, shard in enumerate(self._shards):
-            self.team.sum_to(owner, self._gradients[shard])
+            self.rank_group.sum_to(owner, self._gradients[shard])
         return sum_squares(self._gradients[self._own])
 
     def update(self, rate: float, weight: float, norm: float) -> None:
@@ -162,4 +155,4 @@ class Optimizer:
 
     def _publish(self) -> None:
         for owner, shard in enumerate(self._shards):
-            self.team.broadcast(owner, self._weights[shard])
+            self.rank_group.broadcast(owner, self._weights[shard])

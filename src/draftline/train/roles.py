@@ -9,27 +9,27 @@ import torch
 from safetensors import SafetensorError
 
 from draftline.data.store import Documents
+from draftline.distributed.exchange import Exchange, Feed, LocalFeed
+from draftline.distributed.network import Network
+from draftline.distributed.stopping import StopRequest
+from draftline.drafter.initial_weights import initial_weights
 from draftline.drafter.model import Drafter
-from draftline.drafter.preflight import check_export
-from draftline.drafter.start import start_values
-from draftline.drafter.warm_start import seed_values
 from draftline.errors import InputError, RunError
-from draftline.hardware import DTYPES, pick_device
+from draftline.formats.preflight import check_export
+from draftline.formats.warm_start import read_initial_weights
 from draftline.kernels.compiling import LOCK
-from draftline.progress import log
-from draftline.target.features import Target, load_target
+from draftline.run import checkpoints
+from draftline.run.job import Job
+from draftline.system.hardware import DTYPES, pick_device
+from draftline.system.progress import log
+from draftline.target.features import FeatureSource, load_target
 from draftline.target.preflight import probe_batch
 from draftline.target.source import Source
-from draftline.target.weights import Borrowed, Weights
-from draftline.train import checkpoints
-from draftline.train.exchange import Exchange, Feed, LocalFeed
-from draftline.train.job import Job
+from draftline.target.weights import SharedWeights, Weights
 from draftline.train.loop import Listener, Loop
-from draftline.train.network import Network
 from draftline.train.optimizer import Optimizer
-from draftline.train.placement import Stream
 from draftline.train.step import Step, StepOptions
-from draftline.train.stopping import StopRequest
+from draftline.train.stream import WorkStream
 
 
 def play_role(job: Job, network: Network, listen: Listener) -> None:
@@ -37,7 +37,7 @@ def play_role(job: Job, network: Network, listen: Listener) -> None:
     device, dtype = pick_device(config.device), DTYPES[str(config.precision)]
     documents, source = Documents(Path(job.documents)), Source.open(config)
     assert config.validate_every
-    stream = Stream(job.recipe, documents, config.validate_every)
+    stream = WorkStream(job.recipe, documents, config.validate_every)
     steps_done = _agree_on_start(job, network)
 
     def exchange() -> Exchange:
@@ -46,37 +46,39 @@ def play_role(job: Job, network: Network, listen: Listener) -> None:
         )
         return Exchange(network, layout, stream.rounds(steps_done, layout.round_size), like, stop)
 
-    def target() -> Target:
+    def target() -> FeatureSource:
         return load_target(source, job.taps, device, str(config.target_precision), probe_batch(documents))
 
     if network.rank < layout.num_targets:
         loaded = target()
         torch.cuda.empty_cache()  # what loading has left in the allocator has the wrong sizes for the work to come
         with stop.listening():
-            exchange().serve(loaded, stream)
+            exchange().serve(loaded, stream.batch)
         return
 
     with LOCK:  # transformers changes process-wide settings while it builds a model
         feed: Feed = exchange() if layout.num_targets else LocalFeed(target(), device)
-        step, optimizer, position = _build_drafter(job, network, steps_done, Weights(source).borrow(dtype), documents)
+        step, optimizer, position = _build_drafter(
+            job, network, steps_done, Weights(source).read_shared(dtype), documents
+        )
     with stop.listening():
         Loop(job, stream, feed, step, optimizer, position, stop, source, listen).run()
 
 
 def _build_drafter(
-    job: Job, network: Network, steps_done: int, borrowed: Borrowed, documents: Documents
+    job: Job, network: Network, steps_done: int, shared_weights: SharedWeights, documents: Documents
 ) -> tuple[Step, Optimizer, checkpoints.Position]:
-    config, is_lead = job.config, network.rank == job.layout.lead
-    drafter = Drafter(job.spec, pick_device(config.device), borrowed.head.dtype)
+    config, is_main_rank = job.config, network.rank == job.layout.main_rank
+    drafter = Drafter(job.spec, pick_device(config.device), shared_weights.head.dtype)
     optimizer = Optimizer(drafter, network.drafters, job.recipe.optimizer)
     if steps_done:
         position = checkpoints.load(job.folder, steps_done, optimizer)
     else:
         position = checkpoints.Position()
-        seeded = seed_values(job.recipe.init_from) if job.recipe.init_from else {}
+        seeded = read_initial_weights(job.recipe.init_from) if job.recipe.init_from else {}
         missing = {name: shape for name, shape in optimizer.own_shapes().items() if name not in seeded}
-        optimizer.start(seeded | start_values(missing, borrowed.head, job.recipe.seed))
-    if is_lead:
+        optimizer.start(seeded | initial_weights(missing, shared_weights.head, job.recipe.seed))
+    if is_main_rank:
         check_export(drafter, job.folder.checkpoints / "preflight.partial")
     options = StepOptions(
         token_budget=job.recipe.token_budget,
@@ -89,11 +91,11 @@ def _build_drafter(
         is_colocated=not job.layout.num_targets,
         gradient_checkpointing=config.gradient_checkpointing,
     )
-    step = Step(drafter, borrowed, optimizer.gradients, options)
-    if is_lead:
+    step = Step(drafter, shared_weights, optimizer.gradients, options)
+    if is_main_rank:
         size = sum(parameter.numel() for parameter in drafter.parameters()) / 1e6
         how = [str(config.precision), f"{config.attention} attention"]
-        how += [f"{step.economy.num_recomputed} layers recomputed"] * bool(step.economy.num_recomputed)
+        how += [f"{step.memory_plan.num_recomputed} layers recomputed"] * bool(step.memory_plan.num_recomputed)
         how += ["one CUDA graph"] * bool(step.graphs)
         log.info(f"Drafter: {job.recipe.layers} layers, {size:,.1f}M weights; {', '.join(how)}.")
     return step, optimizer, position
@@ -101,7 +103,7 @@ def _build_drafter(
 
 def _agree_on_start(job: Job, network: Network) -> int:
     step = 0
-    if network.rank == job.layout.lead:
+    if network.rank == job.layout.main_rank:
         step = checkpoints.find_newest(job.folder)
         job.folder.rewind_metrics(step)
         if step:

@@ -2,18 +2,18 @@
 
 from pathlib import Path
 
-from draftline.data.plan import split
+from draftline.data.split import split_by_record
 from draftline.data.store import Documents
-from draftline.drafter import layout
 from draftline.evaluate.decode import Answer, Sampler, decode
 from draftline.evaluate.figures import acceptance_length
 from draftline.evaluate.local import decoding_precision
-from draftline.hardware import DTYPES, pick_device
+from draftline.formats import zlab
 from draftline.kernels.compiling import LOCK
-from draftline.progress import advance, log
-from draftline.target.model import load_model
+from draftline.run.job import Job
+from draftline.system.hardware import DTYPES, pick_device
+from draftline.system.progress import advance, log
+from draftline.target.hf.model import load_model
 from draftline.target.source import Source
-from draftline.train.job import Job
 
 _NUM_PROMPTS = {"cuda": 12, "cpu": 4}
 _MOST_NEW_TOKENS = 128
@@ -22,13 +22,13 @@ _MOST_NEW_TOKENS = 128
 def score(job: Job, source: Source) -> float | None:
     """Each prompt is a document up to its first answer, and gets as many new tokens as the document has after it."""
     documents, device = Documents(Path(job.documents)), pick_device(job.config.device)
-    training, held_out = split(documents)
+    training, held_out = split_by_record(documents)
     if not len(held_out):
         log.warning("With one record nothing can be held out, so the acceptance length is that on the training prompt.")
     numbers = (held_out if len(held_out) else training)[: _NUM_PROMPTS[device.type]]
     dtype = DTYPES[decoding_precision(source, device)]
     with LOCK:
-        drafter, model = layout.load(str(job.folder.drafter), device, dtype), load_model(source, device, dtype)
+        drafter, model = zlab.load(str(job.folder.drafter), device, dtype), load_model(source, device, dtype)
     answers: list[Answer] = []
     for number in numbers:
         tokens, start = documents.tokens(number).tolist(), max(1, int(documents.supervised(number).argmax()))

@@ -8,19 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftline.data.plan import Batch, assemble
+from draftline.data.schedule import Batch, assemble
 from draftline.drafter.blocks import Blocks, Pass, make_blocks, visible_spans
+from draftline.drafter.eager import EagerDrafter
 from draftline.drafter.fused import FusedDrafter
 from draftline.drafter.model import Drafter
 from draftline.drafter.objective import LossOptions, Objective
-from draftline.drafter.plain import PlainDrafter
-from draftline.drafter.spec import Sight
-from draftline.hardware import free_memory, usable
+from draftline.drafter.spec import AttentionPattern
+from draftline.forecast.memory import MemoryPlan, StepShape
 from draftline.kernels.block_attention import Attend, FlexAttention, PerBlockAttention, flex_kernel
 from draftline.kernels.compiling import LOCK, capture, compile_fixed, upload
 from draftline.kernels.span_attention import SpanAttention
-from draftline.target.weights import Borrowed
-from draftline.train.memory import Economy, StepShape
+from draftline.system.hardware import free_memory, usable
+from draftline.target.weights import SharedWeights
 
 
 @dataclass(frozen=True)
@@ -34,17 +34,17 @@ class StepOptions:
     eager: bool = False
     gradient_checkpointing: bool | None = None
     is_colocated: bool = False  # a target in the same process needs room for its work
-    economy: Economy | None = None  # by default, from the free memory
+    memory_plan: MemoryPlan | None = None  # by default, from the free memory
 
 
 class Step:
     """`run` adds a batch's gradients into `gradients`, and its sums into `totals`. Nothing is averaged here."""
 
     def __init__(
-        self, drafter: Drafter, borrowed: Borrowed, gradients: Mapping[str, Tensor], options: StepOptions
+        self, drafter: Drafter, shared_weights: SharedWeights, gradients: Mapping[str, Tensor], options: StepOptions
     ) -> None:
         """`gradients` are fp32, by the names of the drafter's parameters, and are left at zero."""
-        self.drafter, self.options, self.embedding = drafter, options, borrowed.embedding
+        self.drafter, self.options, self.embedding = drafter, options, shared_weights.embedding
         spec, like = drafter.spec, drafter.fc.weight.detach()
         precision = "fp8" if options.fp8 else "fp32" if like.dtype == torch.float32 else "bf16"
         self.shape = StepShape(spec, options.token_budget, options.num_anchors, precision, options.loss.needs_teacher)
@@ -53,14 +53,14 @@ class Step:
         self._positions = like.new_zeros(options.token_budget, dtype=torch.int64)
         by_parameter: dict[Tensor, Tensor] = {drafter.get_parameter(name): total for name, total in gradients.items()}
         with LOCK:
-            objective = Objective(borrowed, drafter, by_parameter, options.loss, options.fp8)
-            mask = borrowed.embedding[spec.mask_token].to(like.device)
-            self.economy = options.economy or self._choose_economy()
-            kind = PlainDrafter if options.eager else FusedDrafter
-            self._model = kind(drafter, by_parameter, mask, objective, self.economy.num_recomputed)
+            objective = Objective(shared_weights, drafter, by_parameter, options.loss, options.fp8)
+            mask = shared_weights.embedding[spec.mask_token].to(like.device)
+            self.memory_plan = options.memory_plan or self._choose_memory_plan()
+            kind = EagerDrafter if options.eager else FusedDrafter
+            self._model = kind(drafter, by_parameter, mask, objective, self.memory_plan.num_recomputed)
             self._flex = compile_fixed(flex_kernel) if options.attention == "flex" else flex_kernel
 
-            self._num_passes, self._pass_size = self.shape.passes(self.economy)
+            self._num_passes, self._pass_size = self.shape.passes(self.memory_plan)
             empty = self._make_blocks(assemble([], options.token_budget))
             self._blocks = Blocks(*(tensor.to(like.device) for tensor in empty))
             self._accepted = torch.zeros_like(self._blocks.anchors)
@@ -103,12 +103,12 @@ class Step:
             with LOCK:
                 self._compute(num_passes, backward)
 
-    def _choose_economy(self) -> Economy:
+    def _choose_memory_plan(self) -> MemoryPlan:
         options, free = self.options, free_memory(self.features.device)
         if free is not None:
             free -= options.is_colocated * self.shape.target_activation_bytes(options.longest_document)
             free = usable(free - options.fp8 * sum(parameter.numel() for parameter in self.drafter.parameters()))
-        return self.shape.choose_economy(free, options.gradient_checkpointing)
+        return self.shape.choose_memory_plan(free, options.gradient_checkpointing)
 
     def _make_blocks(self, batch: Batch) -> Blocks:
         return make_blocks(batch, self._num_passes * self._pass_size, self.drafter.spec.block_size, self.embedding)
@@ -122,14 +122,14 @@ class Step:
     def _passes(self, count: int) -> Iterator[Pass]:
         for start in range(0, count * self._pass_size, self._pass_size):
             blocks = Blocks(*(tensor[start : start + self._pass_size] for tensor in self._blocks))
-            yield blocks, {sight: self._attend(blocks, sight) for sight in set(self.drafter.spec.sights)}
+            yield blocks, {pattern: self._attend(blocks, pattern) for pattern in set(self.drafter.spec.patterns)}
 
-    def _attend(self, blocks: Blocks, sight: Sight) -> Attend:
+    def _attend(self, blocks: Blocks, pattern: AttentionPattern) -> Attend:
         options, block_size = self.options, self.drafter.spec.block_size
-        spans = visible_spans(blocks.anchors, blocks.positions, block_size, options.token_budget, sight)
+        spans = visible_spans(blocks.anchors, blocks.positions, block_size, options.token_budget, pattern)
         num_keys = options.token_budget + spans.own_end.numel()
         if options.attention == "triton":
             return SpanAttention(spans, num_keys)
         if options.attention == "flex":
             return FlexAttention(spans, num_keys, self._flex)
-        return PerBlockAttention(spans, num_keys, min(options.longest_document, sight.window or options.token_budget))
+        return PerBlockAttention(spans, num_keys, min(options.longest_document, pattern.window or options.token_budget))

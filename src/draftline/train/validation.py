@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from draftline.data.plan import Batch
+from draftline.data.schedule import Batch
 from draftline.evaluate.figures import share_by_slot
-from draftline.evaluate.walk import walk
+from draftline.evaluate.teacher_forcing import teacher_forced_rounds
 
 _SHORTEST_CONTEXT = 64
 _SAMPLE_TOKENS = 200
@@ -18,7 +18,7 @@ class Validation:
     def __init__(self, batches: Sequence[Batch], accepted: np.ndarray, sources: Sequence[Sequence[str]]) -> None:
         """`accepted` has a row for each batch, with a count for each of its anchors. `sources` name its documents."""
         self._batch, self._accepted = batches[0], accepted[0]
-        walks = [walk(batch.anchors, counts) for batch, counts in zip(batches, accepted, strict=True)]
+        walks = [teacher_forced_rounds(batch.anchors, counts) for batch, counts in zip(batches, accepted, strict=True)]
         self._lengths = np.concatenate([rounds.lengths for rounds in walks])
         self._contexts = np.concatenate([b.positions[rounds.anchors] for b, rounds in zip(batches, walks, strict=True)])
         self._sources = np.concatenate(
@@ -55,7 +55,7 @@ class Validation:
         first = int(batch.anchors[0])
         count = int((batch.anchors == first + np.arange(len(batch.anchors))).sum())
         edges = [0, 1]  # the first token comes from the prompt alone
-        for length in walk(batch.anchors[:count], self._accepted).lengths:
+        for length in teacher_forced_rounds(batch.anchors[:count], self._accepted).lengths:
             if edges[-1] < _SAMPLE_TOKENS:
                 edges += [edges[-1] + length - 1, edges[-1] + length]
         # A character may be spread over tokens, so each piece is what it adds to the text before it.

@@ -1,0 +1,65 @@
+"""Why a record is not used, and the limits that every record must keep."""
+
+import json
+from typing import Any
+
+MAX_CHARACTERS = 4 << 20  # about a million tokens
+MAX_NESTING = 64
+MAX_MESSAGES = 1000  # each answer is rendered under its own prefix, so the work grows with the square
+
+TOO_LARGE = f"record over {MAX_CHARACTERS:,} characters"
+TOO_DEEP = f"nested over {MAX_NESTING} levels deep"
+NOT_UTF8 = "not UTF-8 (save the file as UTF-8)"
+
+
+class Unusable(Exception):
+    """One record cannot be used. `reason` is what it is counted under; `detail` may differ from record to record."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(reason, detail)
+        self.reason, self.detail = reason, detail[:200]
+
+    def __str__(self) -> str:
+        return f"{self.reason} ({self.detail})" if self.detail else self.reason
+
+
+class Unreadable(Unusable):
+    """The fault lies in the record itself: no target could use it."""
+
+
+def check_text(text: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise Unreadable(TOO_LARGE)
+    try:
+        text.encode()
+    except UnicodeEncodeError:  # the reader keeps each undecodable byte as a lone surrogate
+        raise Unreadable(NOT_UTF8) from None
+
+
+def load_json(text: str) -> Any:
+    check_text(text)
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise Unreadable(TOO_DEEP) from None
+    except ValueError as error:
+        raise Unreadable("broken JSON", getattr(error, "msg", str(error))) from None
+    if text.count("[") + text.count("{") > MAX_NESTING:
+        check_value(value)
+    return value
+
+
+def check_value(value: Any) -> None:
+    """Hold a record that is already decoded to the limits."""
+    level, size = [value], 0
+    for _ in range(MAX_NESTING):
+        size += sum(len(item) for item in level if isinstance(item, str))
+        nested = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        level = [child for children in nested for child in children]
+        size += len(level)
+        if size > MAX_CHARACTERS:
+            raise Unreadable(TOO_LARGE)
+        if not level:
+            return
+    if any(isinstance(item, dict | list) for item in level):
+        raise Unreadable(TOO_DEEP)

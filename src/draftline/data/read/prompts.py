@@ -1,0 +1,23 @@
+"""Read prompts to evaluate with: few, and every one of them usable."""
+
+from draftline.data.read.conversations import Conversation
+from draftline.data.read.faults import Unusable
+from draftline.data.read.inputs import find_files
+from draftline.data.read.layouts import Columns, recognise
+from draftline.data.read.records import place, read_records
+from draftline.errors import InputError
+
+
+def read_prompts(name: str, prompt_column: str | None = None) -> list[Conversation]:
+    conversations = []
+    columns = Columns(prompt_column, ignores_answers=True)
+    for path in find_files([name]):
+        for line, value in read_records(path, columns):
+            try:
+                conversation, _ = recognise(value, columns)
+                if not isinstance(conversation, Conversation):
+                    raise Unusable("token ids, where a prompt is needed")
+            except Unusable as fault:
+                raise InputError(f"{place(path, line)}: {fault}. Correct or remove it.") from fault
+            conversations.append(conversation)
+    return conversations

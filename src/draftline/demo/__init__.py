@@ -1,1 +1,0 @@
-"""`draftline demo`: the whole job, small enough for a laptop."""

@@ -1,0 +1,1 @@
+"""Serving engines: the HTTP client, its requests, and the commands that serve a drafter."""

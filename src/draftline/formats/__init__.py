@@ -1,0 +1,1 @@
+"""A drafter to and from the files that engines read."""

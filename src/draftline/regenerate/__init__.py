@@ -1,1 +1,0 @@
-"""`draftline regenerate`: the data again, with the target's own answers."""

@@ -1,0 +1,1 @@
+"""The machine: files and locks, child processes, hardware, the hub and progress."""

@@ -1,0 +1,1 @@
+"""Features from our own fused layers, for the families that have them."""

@@ -1,0 +1,132 @@
+"""Forecasts for a target of Qwen3.6-27B's shape, whose folder has no weights, and for a tiny run that is then made."""
+
+import json
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from benchmarks.workloads import target_config
+from draftline.api import plan, train
+from draftline.cli import main
+from draftline.commands import train as command
+from draftline.config import PlanConfig, TrainConfig, read_toml
+from draftline.errors import InputError
+from draftline.forecast import estimate
+from draftline.system.gpus import GPUS
+from draftline.train import launch
+from tests import tiny
+from tests.helpers import SMALL_RUN, read_metrics
+
+EXAMPLE = Path(__file__).parents[2] / "examples/qwen3.6-27b.toml"
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("large")
+    target_config(tiny=False).save_pretrained(folder)
+    tiny.make_tokenizer().save_pretrained(folder)
+    data = tiny.write_jsonl(folder / "chat.jsonl", [{"prompt": "Go.", "response": "x" * 4200}] * 49)
+    return {"target": folder, "data": data}
+
+
+def ranks(layout):
+    return layout.target_ranks, layout.drafter_ranks
+
+
+def test_the_example_fits_its_node(large, capsys):
+    flags = ["plan", f"--config={EXAMPLE}", *(f"--{name}={value}" for name, value in large.items()), "--card=h100"]
+    assert main([*flags, "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    best = result["recommended"]
+    assert (result["gpus"], best["target_ranks"], best["drafter_ranks"], best["steps"]) == (8, 5, 3, 4)
+    assert [one["target_ranks"] for one in result["layouts"]] == list(range(8)) and not result["is_projection"]
+    assert 26 < best["target_memory_gib"] < best["drafter_memory_gib"] < 78
+    assert best["gpu_hours"] == pytest.approx(8 * 4 * best["step_seconds"] / 3600, rel=0.02)
+    assert result["drafter_weights"] == pytest.approx(1.73e9, rel=0.01)
+    assert main(flags) == 0
+    assert "Recommended: --target-ranks 5 --drafter-ranks 3" in capsys.readouterr().out
+
+
+def test_roles_are_split_only_when_they_do_not_fit_together(large):
+    tight, roomy = (plan(PlanConfig(**large, gpus=2, card=card)) for card in ("h100", "h200"))
+    assert (ranks(tight.recommended), ranks(roomy.recommended)) == ((1, 1), (0, 2))
+    assert ranks(plan(PlanConfig(**large, gpus=2, card="h100", target_precision="fp8")).recommended) == (0, 2)
+
+
+def test_many_nodes_are_a_projection_that_counts_the_network(large):
+    options = read_toml(EXAMPLE, PlanConfig) | large | {"target_ranks": 10, "drafter_ranks": 6, "card": "h100"}
+    fast, slow = (plan(PlanConfig(**options, network_gbps=rate)) for rate in (3200, 25))
+    assert fast.is_projection and fast.nodes == 2 and "A projection: 2 nodes" in " ".join(fast.notes)
+    assert slow.recommended.step_seconds > 2 * fast.recommended.step_seconds
+    within = (plan(PlanConfig(**options, network_gbps=rate, gpus_per_node=16)) for rate in (3200, 25))
+    assert len({one.recommended.step_seconds for one in within}) == 1
+
+
+def test_what_cannot_fit_is_refused_before_weights_are_looked_for(large, tmp_path, monkeypatch):
+    forecast = plan(PlanConfig(**large, card="l40s", gpus=8))
+    assert forecast.recommended is None and "--target-precision fp8" in forecast.notes[0]
+    monkeypatch.setattr(command, "describe_device", lambda device: GPUS["l40s"])
+    with pytest.raises(InputError, match=r"does not fit.*GiB.*--target-precision fp8"):
+        train(TrainConfig(**large, out=tmp_path / "run"))
+    assert not (tmp_path / "run").exists()
+
+
+def test_train_takes_the_recommended_layout(large, tmp_path, monkeypatch):
+    def stop(config, source, layout, on_gpu):
+        raise InputError(f"{layout.num_targets} + {layout.num_drafters}")
+
+    wanted = plan(PlanConfig(**large, card="h100", gpus=8, layers=8)).recommended
+    monkeypatch.setattr(command, "describe_device", lambda device: GPUS["h100"])
+    monkeypatch.setattr(command.torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(launch, "resolve_job", stop)
+    monkeypatch.setattr(estimate, "free_disk", lambda folder: 1 << 40)
+    assert wanted.target_ranks > 0
+    with pytest.raises(InputError, match=rf"{wanted.target_ranks} \+ {wanted.drafter_ranks}"):
+        train(TrainConfig(**large, out=tmp_path / "run", device="cpu", layers=8))
+
+
+def test_steps_and_disk_are_those_of_the_real_run(target, data, tmp_path):
+    options = SMALL_RUN | {
+        "target": target,
+        "data": data,
+        "epochs": 0.7,
+        "batches_per_step": 2,
+        "out": tmp_path / "run",
+    }
+    forecast = plan(PlanConfig(**options))
+    assert forecast.is_measured and forecast.gpus == 0 and not (tmp_path / "run").exists()
+    train(TrainConfig(**options))
+    assert forecast.recommended.steps == len(read_metrics(tmp_path / "run"))
+    saved = sum(path.stat().st_size for path in (tmp_path / "run/checkpoints").rglob("*.safetensors"))
+    assert forecast.disk_gib["checkpoints"] * 2**30 == pytest.approx(4 * saved, rel=0.02)
+
+
+def test_unwritten_answers_are_counted_and_named(target, tmp_path):
+    config = PlanConfig(target=target, data=tiny.write_jsonl(tmp_path / "p.jsonl", [{"prompt": "Q"}] * 50), card="a100")
+    short, long = (plan(replace(config, max_new_tokens=length)) for length in (100, 300))
+    assert long.tokens - short.tokens == 50 * 200 and "50 answers to write" in long.notes[0]
+
+
+def test_a_disk_without_room_is_noticed_first(target, data, tmp_path, monkeypatch, caplog):
+    config = TrainConfig(**SMALL_RUN, target=target, data=data, steps=1, out=tmp_path / "run")
+    monkeypatch.setattr(estimate, "free_disk", lambda folder: 1000)
+    with pytest.raises(InputError, match="Not even one checkpoint fits"):
+        train(config)
+    monkeypatch.setattr(estimate, "free_disk", lambda folder: 2_000_000)
+    with caplog.at_level(logging.WARNING, "draftline"):
+        train(config)
+    assert "The run takes up to" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"card": "h10"}, "Choose from"),
+        ({"card": "a100", "precision": "fp8"}, "needs a GPU with FP8"),
+    ],
+)
+def test_bad_options_are_named(large, changes, words):
+    with pytest.raises(InputError, match=words):
+        plan(PlanConfig(**large | changes))

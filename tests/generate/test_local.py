@@ -1,0 +1,139 @@
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from draftline.api import regenerate, train
+from draftline.config import RegenerateConfig, TargetOptions, TrainConfig, read_toml
+from draftline.data.store import Documents
+from draftline.errors import InputError
+from draftline.generate import local
+from draftline.generate.decoding import Answerer
+from draftline.target.hf.model import load_model
+from draftline.target.source import Source
+from tests import tiny
+from tests.data.chats import assistant, runs, user
+
+PROMPTS = ["red", "a much longer prompt", "cat dog", "é"]
+
+
+def greedy(model, prompt, limit, stops):
+    """One prompt at a time, with no padding and no cache."""
+    tokens = []
+    while len(tokens) < limit and not stops.intersection(tokens):
+        tokens.append(int(model(torch.tensor([prompt + tokens])).logits[0, -1].argmax()))
+    return tokens
+
+
+def load(target):
+    source = Source.open(TargetOptions(target=target))
+    return source, load_model(source, torch.device("cpu"), torch.float32)
+
+
+def rows_of(path):
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+@pytest.fixture
+def config(tmp_path, target):
+    data = tiny.write_jsonl(tmp_path / "data.jsonl", [{"prompt": prompt} for prompt in PROMPTS])
+    return RegenerateConfig(target=target, data=data, out=tmp_path / "out.jsonl", max_new_tokens=6, device="cpu")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5"])
+def test_batched_answers_to_every_turn_are_the_targets_greedy_ones(targets, tmp_path, family):
+    # Half of all tokens end an answer, so a random model gets to a second turn. The penalty must have no effect.
+    target = shutil.copytree(targets(family), tmp_path / "target")
+    settings = {"eos_token_id": list(range(100, 272)), "repetition_penalty": 5.0, "do_sample": True}
+    (target / "generation_config.json").write_text(json.dumps(settings))
+    data = tiny.write_jsonl(tmp_path / "data.jsonl", [{"turns": [f"{n} " * n, "more"]} for n in range(1, 25)])
+    regenerate(RegenerateConfig(target=target, data=data, out=tmp_path / "out.jsonl", max_new_tokens=4, device="cpu"))
+    (source, model), rows = load(target), rows_of(tmp_path / "out.jsonl")
+    assert [row["messages"][0]["content"] for row in rows] == [f"{n} " * n for n in range(1, 25)]
+    assert any(len(row["messages"]) == 4 for row in rows)
+    for row in rows:
+        for turn in range(1, len(row["messages"]), 2):
+            prompt = source.tokenizer.apply_chat_template(
+                row["messages"][:turn], add_generation_prompt=True, return_dict=False
+            )
+            assert row["messages"][turn]["token_ids"] == greedy(model, prompt, 4, source.stop_tokens)
+
+
+def test_a_worker_for_each_device_writes_the_same_file(config, tmp_path, monkeypatch):
+    alone = regenerate(config).out.read_bytes()
+    monkeypatch.setattr(local, "worker_environments", lambda device: [{"OMP_NUM_THREADS": "1"}] * 2)
+    monkeypatch.setattr(local, "load_model", lambda *arguments: pytest.fail("loaded in the parent"))
+    assert regenerate(replace(config, out=tmp_path / "workers.jsonl")).out.read_bytes() == alone
+
+
+def test_each_worker_sees_one_of_the_visible_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
+    assert [one["CUDA_VISIBLE_DEVICES"] for one in local.worker_environments(torch.device("cuda"))] == ["5", "3"]
+
+
+def test_batches_shrink_until_they_fit_and_answers_keep_their_own_limits(target, monkeypatch):
+    source, model = load(target)
+    generate = model.generate
+
+    def with_little_memory(tokens, **settings):
+        if len(tokens) > 2:
+            raise torch.OutOfMemoryError
+        return generate(tokens, **settings)
+
+    monkeypatch.setattr(model, "generate", with_little_memory)
+    prompts, limits = [[n] * n for n in range(1, 8)], [3, 1, 4, 1, 5, 2, 6]
+    expected = [greedy(model, prompt, limit, {258}) for prompt, limit in zip(prompts, limits, strict=True)]
+    assert Answerer(model, source.stop_tokens, 0).answer(prompts, limits) == expected
+
+
+def test_samples_follow_the_seed(config, tmp_path):
+    def sample(seed, name):
+        out = regenerate(replace(config, temperature=1.0, seed=seed, out=tmp_path / name)).out
+        return [row["messages"] for row in rows_of(out)]
+
+    assert sample(1, "a.jsonl") == sample(1, "b.jsonl") != sample(2, "c.jsonl")
+
+
+def test_a_finished_file_loads_no_model_and_is_not_mixed_with_another_job(config, tmp_path, monkeypatch):
+    first = regenerate(config)
+    whole = first.out.read_bytes()
+    monkeypatch.setattr(local, "load_model", lambda *arguments: pytest.fail("loaded"))
+    assert regenerate(config) == first
+    for change in ({"max_new_tokens": 7}, {"target": tiny.save_target(tmp_path / "other", seed=1)}):
+        with pytest.raises(InputError, match="other data, another target or other options"):
+            regenerate(replace(config, **change))
+    assert first.out.read_bytes() == whole
+
+
+def test_the_data_is_never_written_over(config, tmp_path):
+    for change in ({"out": config.data[0]}, {"data": tmp_path}):
+        with pytest.raises(InputError, match="would be part of --data"):
+            regenerate(replace(config, **change))
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+def test_train_has_the_target_answer_and_a_resumed_run_reuses_that(target, tmp_path, monkeypatch, replaces):
+    records = [{"prompt": "red"}, {"messages": [user("cat"), assistant("given")]}, {"prompt": "dog"}]
+    data, out = tiny.write_jsonl(tmp_path / "data.jsonl", records), tmp_path / "run"
+    sizes = {"steps": 1, "token_budget": 64, "layers": 1, "block_size": 4, "max_new_tokens": 6, "device": "cpu"}
+    config = TrainConfig(target=target, data=data, out=out, regenerate=replaces, **sizes)
+    train(config)
+    (store,) = (out / "documents").iterdir()
+    documents, (source, model) = Documents(store), load(target)
+    assert len(documents) == 3
+    for number in range(3):
+        tokens = documents.tokens(number).tolist()
+        ((start, end),) = runs(tokens, documents.supervised(number))
+        is_own = replaces or number != 1
+        expected = greedy(model, tokens[:start], 6, {258}) if is_own else source.tokenizer.encode("given<|im_end|>")
+        assert tokens[start:end] == expected
+
+    monkeypatch.setattr(local, "load_model", lambda *arguments: pytest.fail("answered again"))
+    assert train(TrainConfig(**read_toml(out / "config.toml", TrainConfig))).steps == 1
+    with pytest.raises(InputError, match="Cannot resume"):
+        train(replace(config, max_new_tokens=7))
+    assert list((out / "documents").iterdir()) == [store]
