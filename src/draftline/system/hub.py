@@ -25,7 +25,7 @@ def locate(name: str, what: str, *, weights: bool) -> Path:
 
 
 def _download(name: str, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
     class LateBar(tqdm):
@@ -36,7 +36,12 @@ def _download(name: str, weights: bool) -> Path:
 
     wanted = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", *(["*.safetensors"] * weights)]
     unwanted = ["*/*", "consolidated*"]
-    return Path(snapshot_download(name, allow_patterns=wanted, ignore_patterns=unwanted, tqdm_class=LateBar))
+    # A mirror may list a newer commit than the one whose files it has. The folder of config.json names the latter.
+    commit = Path(hf_hub_download(name, "config.json", tqdm_class=LateBar)).parent.name
+    folder = snapshot_download(
+        name, revision=commit, allow_patterns=wanted, ignore_patterns=unwanted, tqdm_class=LateBar
+    )
+    return Path(folder)
 
 
 def repeatable_name(name: str) -> str:
