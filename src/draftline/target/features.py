@@ -17,7 +17,7 @@ from draftline.target.fast.layers import FusedLayer
 from draftline.target.hf.features import TransformersTarget
 from draftline.target.hf.model import load_model
 from draftline.target.hf.reference import run_alone, run_streamed
-from draftline.target.preflight import check_features, check_layers, check_logits
+from draftline.target.preflight import check_features, check_layers, check_logits, log_loss
 from draftline.target.source import Source
 from draftline.target.weights import Weights, skeleton
 
@@ -62,7 +62,7 @@ def check_servable(source: Source, on_gpu: bool) -> None:
 
 
 def load_target(
-    source: Source, taps: Sequence[int], device: torch.device, precision: str, probe: Batch
+    source: Source, taps: Sequence[int], device: torch.device, precision: str, probe: Batch, report_loss: bool = False
 ) -> FeatureSource:
     """`probe` holds the documents that the preflight runs on."""
     weights, dtype = Weights(source), DTYPES[precision]
@@ -86,4 +86,6 @@ def load_target(
         del model
         check_logits(shared_weights, reference)
     check_features(target.write_features, probe, taps, reference, precision)
+    if report_loss:
+        log_loss(probe, reference)
     return target

@@ -103,3 +103,11 @@ def check_logits(shared_weights: SharedWeights, reference: Reference) -> None:
     error = relative_error(logits, reference.logits).mean().item()
     if not error <= (1e-3 if dtype == torch.float32 else 0.03):
         raise PreflightError("the borrowed norm and head give the target's logits", f"they differ by {error:.1%}")
+
+
+def log_loss(batch: Batch, reference: Reference) -> None:
+    """Print the target's own next-token loss."""
+    tokens = torch.from_numpy(batch.tokens[1 : batch.num_tokens]).to(reference.logits.device)
+    losses = F.cross_entropy(reference.logits[:-1].float(), tokens, reduction="none").cpu().numpy()
+    loss = losses[batch.positions[1 : batch.num_tokens] > 0].mean()
+    log.info(f"Target: next-token loss {loss:.2f}.")

@@ -12,9 +12,10 @@ from draftline.config import TargetOptions
 from draftline.data.chat.tokens import Chat
 from draftline.errors import InputError
 from draftline.system.hub import locate
+from draftline.target.shards import StoredTensor, read_headers
 
 
-@dataclass
+@dataclass(eq=False)
 class Source:
     name: str
     folder: Path
@@ -63,6 +64,21 @@ class Source:
                     "(.bin), which draftline never opens, convert them to safetensors."
                 )
         return [folder / name for name in sorted(names)]
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        """What the shards' headers say, by each tensor's stored key."""
+        return read_headers(self.shards)
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """A JSON file of the checkpoint as it is written. Empty if there is none."""
+        path = self.folder / name
+        if not path.exists():
+            return {}
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{path} is damaged ({error}). Download it again.") from error
 
     @cached_property
     def tokenizer(self) -> Any:
