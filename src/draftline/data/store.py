@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -86,22 +87,48 @@ def read_index(folder: Path) -> dict[str, Any] | None:
 
 
 class Documents:
+    """A store, open for reading. Documents are known by their number, and those of one record are adjacent."""
+
     def __init__(self, folder: Path) -> None:
-        self._tokens, self._supervised, self.lengths, self.records = (
-            np.asarray(np.memmap(folder / f"{name}.bin", dtype, mode="r")) for name, dtype in _ARRAYS.items()
-        )
         self._folder = folder
-        self._offsets = np.concatenate([[0], np.cumsum(self.lengths, dtype=np.int64)])
+        self.all_tokens = _map_array(folder, "tokens")  # [tokens]
+        self.all_supervised = _map_array(folder, "supervised")  # [tokens]
+        self.lengths = _map_array(folder, "lengths")  # [documents]
+        self.records = _map_array(folder, "records")  # [documents]
+        self.offsets = np.concatenate([[0], np.cumsum(self.lengths, dtype=np.int64)])  # [documents + 1]
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def tokens(self, number: int) -> np.ndarray:
-        return self._tokens[self._offsets[number] : self._offsets[number + 1]]
+    @property
+    def num_records(self) -> int:
+        return int(self.records[-1]) + 1
 
-    def sources(self, numbers: Sequence[int]) -> list[str]:
-        names = json.loads((self._folder / "index.json").read_bytes())["sources"]
-        return [names[one] for one in np.memmap(self._folder / "sources.bin", "u1", mode="r")[self.records[numbers]]]
+    @cached_property
+    def record_bounds(self) -> np.ndarray:
+        """[records + 1]: the number of each record's first document, and then the count of documents."""
+        return np.concatenate([[0], np.cumsum(np.bincount(self.records))])
+
+    def tokens(self, number: int) -> np.ndarray:
+        return self.all_tokens[self.offsets[number] : self.offsets[number + 1]]
 
     def supervised(self, number: int) -> np.ndarray:
-        return self._supervised[self._offsets[number] : self._offsets[number + 1]]
+        return self.all_supervised[self.offsets[number] : self.offsets[number + 1]]
+
+    def has_anchor(self, numbers: Iterable[int]) -> bool:
+        """Whether any of these documents has two supervised tokens in a row: an anchor, and a token to draft."""
+        for number in numbers:
+            supervised = self.supervised(number)
+            if (supervised[:-1] & supervised[1:]).any():
+                return True
+        return False
+
+    def sources(self, numbers: Sequence[int]) -> list[str]:
+        """The name of the source of each of these documents."""
+        names = json.loads((self._folder / "index.json").read_bytes())["sources"]
+        source_of_record = np.memmap(self._folder / "sources.bin", "u1", mode="r")
+        return [names[source] for source in source_of_record[self.records[numbers]]]
+
+
+def _map_array(folder: Path, name: str) -> np.ndarray:
+    return np.asarray(np.memmap(folder / f"{name}.bin", _ARRAYS[name], mode="r"))
