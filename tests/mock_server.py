@@ -14,7 +14,7 @@ def completion(content, finish_reason="stop", **more):
 class Mock(ThreadingHTTPServer):
     """It answers "re: PROMPT", unless `behave(handler, prompt, attempt)` replies itself and returns True."""
 
-    request_queue_size = 64
+    request_queue_size = 128
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)

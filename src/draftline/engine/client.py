@@ -1,27 +1,38 @@
-"""Requests to an OpenAI-compatible server, with deadlines and retries. The key appears in no message."""
+"""Requests to an OpenAI-compatible server, with our policy for deadlines and retries.
+
+The API key appears in no message, and redirects are not followed, since that could hand the key to another address.
+"""
 
 import email.utils
-import http.client
 import json
 import math
 import os
 import random
+import ssl
 import threading
 import time
-import urllib.error
 import urllib.parse
-import urllib.request
-from typing import Any
+from typing import Any, NamedTuple
+
+import httpx
 
 from draftline.errors import InputError
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 _ATTEMPTS = 6
 _ATTEMPTS_WHEN_BUSY = 30  # 429 is a working server's way of setting the pace
-_FIRST_DELAY = 0.5
-_LONGEST_DELAY = 30.0
-_LONGEST_RETRY_AFTER = 3600.0
-_MOST_BYTES = 256 << 20
+_FIRST_DELAY = 0.5  # seconds, doubled with each attempt
+_MAX_DELAY = 30.0
+_MAX_RETRY_AFTER = 3600.0
+_MAX_GET_SECONDS = 10.0
+_MAX_REPLY_BYTES = 256 << 20
+_MAX_QUOTED_CHARACTERS = 300
+_BUSY = 429
+_TRANSIENT_CLIENT_ERRORS = (408, 409, 425, _BUSY)
+
+# The caller decides how many requests are under way. Idle connections are not kept: the pool goes through them all
+# at each request, and one that the server has just closed would fail a request that may be sent only once.
+_CONNECTIONS = httpx.Limits(max_connections=None, max_keepalive_connections=0)
 
 
 class Rejected(Exception):
@@ -33,18 +44,25 @@ class Rejected(Exception):
 
 
 class Unavailable(Exception):
-    """Every attempt failed."""
+    """Every attempt failed. `status` is that of the last one, or None if it got no readable reply."""
+
+    def __init__(self, status: int | None, text: str) -> None:
+        if status is not None:
+            text = f"HTTP {status}: {text}"
+        super().__init__(text)
+        self.status = status
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """Following one would hand the key to another address."""
+class _Failure(NamedTuple):
+    """One attempt that gave no result."""
 
-    def redirect_request(self, *arguments: Any) -> None:
-        return None
+    problem: str  # safe to show
+    status: int | None = None
+    retry_after: float | None = None  # seconds
 
 
 def base_url(server: str, flag: str = "--server") -> str:
-    """`http://host:8000`, `.../v1` and `.../v1/chat/completions` all mean the same."""
+    """The API's root. `http://host:8000`, `.../v1` and `.../v1/chat/completions` all mean the same."""
     try:
         parts = urllib.parse.urlsplit(server.strip())
         is_valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
@@ -59,16 +77,24 @@ def base_url(server: str, flag: str = "--server") -> str:
 
 
 class Client:
-    """May be used by many threads. When the server asks one of them to wait, all do."""
+    """A client for one server, which many threads may share. When the server asks one of them to wait, all do.
+
+    `timeout` is in seconds, for one whole reply. `flag` is the option that gave the URL, for messages.
+    """
 
     def __init__(self, server: str, timeout: float, flag: str = "--server") -> None:
-        self.url, self.timeout, self.flag = base_url(server, flag), timeout, flag
+        self.url = base_url(server, flag)
+        self.timeout = timeout
+        self.flag = flag
         self.closed = threading.Event()
-        self._key = os.environ.get(KEY_VARIABLE, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise InputError(f"{KEY_VARIABLE} holds a character that no key has. Set it again.")
-        self._opener = urllib.request.build_opener(_NoRedirects)
-        self._quiet_until = 0.0
+        self._key = _read_key()
+        self._http = _open_http(self._key)
+        self._paused_until = 0.0
+
+    def close(self) -> None:
+        """End every wait, and send nothing more."""
+        self.closed.set()
+        self._http.close()
 
     def request(
         self,
@@ -77,83 +103,144 @@ class Client:
         attempts: int = _ATTEMPTS,
         attempts_when_busy: int = _ATTEMPTS_WHEN_BUSY,
     ) -> dict[str, Any]:
-        failures = refusals = 0
+        """POST `body`, or GET if there is none, and return the JSON reply.
+
+        Raises `Rejected` or `Unavailable` for this request, and `InputError` where no request could succeed.
+        """
+        num_failed = 0
+        num_busy = 0
         while not self.closed.is_set():
-            if (pause := self._quiet_until - time.monotonic()) > 0:
+            pause = self._paused_until - time.monotonic()
+            if pause > 0:
                 self.closed.wait(pause)
                 continue
-            try:
-                status, retry_after, content = self._send(path, body)
-                if status == 200 and isinstance(reply := json.loads(content), dict) and not reply.get("error"):
-                    return reply
-                problem = self._quote(content.decode(errors="replace"))
-            except (OSError, http.client.HTTPException, ValueError) as error:
-                status, retry_after, problem = 0, None, self._quote(str(getattr(error, "reason", error)))
-            self._check_status(status, problem)
-            refusals, failures = refusals + (status == 429), failures + (status != 429)
-            if failures >= attempts or refusals >= attempts_when_busy:
-                raise Unavailable(f"HTTP {status}: {problem}" if status else problem)
-            delay = min(_LONGEST_DELAY, _FIRST_DELAY * 2 ** (failures + refusals - 1)) * random.uniform(0.5, 1)
-            if retry_after is not None:
-                self._quiet_until = max(self._quiet_until, time.monotonic() + retry_after)
-            self.closed.wait(retry_after or delay)
-        raise Unavailable("the job has ended")
+            outcome = self._attempt(path, body)
+            if not isinstance(outcome, _Failure):
+                return outcome
+            self._raise_if_permanent(outcome)
+            if outcome.status == _BUSY:
+                num_busy += 1
+            else:
+                num_failed += 1
+            if num_failed >= attempts or num_busy >= attempts_when_busy:
+                raise Unavailable(outcome.status, outcome.problem)
+            self._back_off(outcome, num_failed + num_busy)
+        raise Unavailable(None, "the job has ended")
 
     def list_models(self) -> dict[str, dict[str, Any]]:
-        """By name. This is also the check that a server is there."""
+        """The server's models, by name. This is also the check that a server is there."""
         try:
             entries = self.request("/models", attempts=3).get("data")
         except Rejected:
             return {}
         except Unavailable as error:
-            if str(error).startswith("HTTP"):  # something is there, and the list is only a convenience
+            if error.status is not None:  # something is there, and the list is only a convenience
                 return {}
             raise InputError(f"Cannot reach {self.url}: {error}. Check {self.flag}, and that it is up.") from error
-        entries = entries if isinstance(entries, list) else []
+        if not isinstance(entries, list):
+            return {}
         return {str(entry["id"]): entry for entry in entries if isinstance(entry, dict) and "id" in entry}
 
-    def _send(self, path: str, body: dict[str, Any] | None) -> tuple[int, float | None, bytes]:
-        headers = {"Content-Type": "application/json", "User-Agent": "draftline"}
-        if self._key:
-            headers["Authorization"] = f"Bearer {self._key}"
-        data = None if body is None else json.dumps(body, default=str).encode()
-        timeout = self.timeout if body else min(self.timeout, 10)
-        deadline = time.monotonic() + timeout
+    def _attempt(self, path: str, body: dict[str, Any] | None) -> dict[str, Any] | _Failure:
+        """Send the request once."""
         try:
-            response = self._opener.open(urllib.request.Request(self.url + path, data, headers), timeout=timeout)
-        except urllib.error.HTTPError as error:
-            response = error
-        with response:
-            content = bytearray()
-            while piece := response.read1(1 << 16):  # the socket's timeout alone would let a trickle go on for ever
-                content += piece
-                if time.monotonic() > deadline or len(content) > _MOST_BYTES:
-                    raise TimeoutError("timed out")
-            return response.status, _seconds_to_wait(response.headers.get("Retry-After")), bytes(content)
+            response, content = self._send(path, body)
+            if response.status_code == 200:
+                reply = json.loads(content)
+                if isinstance(reply, dict) and not reply.get("error"):
+                    return reply
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            return _Failure(self._quote(str(error)))
+        problem = self._quote(content.decode(errors="replace"))
+        retry_after = _parse_retry_after(response.headers.get("Retry-After"))
+        return _Failure(problem, response.status_code, retry_after)
 
-    def _check_status(self, status: int, problem: str) -> None:
+    def _send(self, path: str, body: dict[str, Any] | None) -> tuple[httpx.Response, bytes]:
+        """The response and its content. httpx times each read alone, which would let a trickle go on for ever."""
+        if body is None:
+            method = "GET"
+            payload = None
+            timeout = min(self.timeout, _MAX_GET_SECONDS)
+        else:
+            method = "POST"
+            payload = json.dumps(body, default=str)  # a record may hold dates, which `json=` would refuse
+            timeout = self.timeout
+        deadline = time.monotonic() + timeout
+        content = bytearray()
+        with self._http.stream(method, self.url + path, content=payload, timeout=timeout) as response:
+            for chunk in response.iter_bytes():
+                content += chunk
+                if time.monotonic() > deadline:
+                    raise httpx.ReadTimeout("timed out")
+                if len(content) > _MAX_REPLY_BYTES:
+                    raise httpx.ReadError("the reply is too large")
+        return response, bytes(content)
+
+    def _raise_if_permanent(self, failure: _Failure) -> None:
+        """Raise where another attempt would fail in the same way."""
+        status = failure.status
+        if status is None:
+            return
         if status in (401, 403):
-            remedy = f"Check {KEY_VARIABLE}." if self._key else f"Put its key in {KEY_VARIABLE}."
+            remedy = f"Put its key in {KEY_VARIABLE}."
+            if self._key:
+                remedy = f"Check {KEY_VARIABLE}."
             raise InputError(f"The server at {self.url} refused access (HTTP {status}). {remedy}")
         if 300 <= status < 400:
             raise InputError(f"The server at {self.url} redirects elsewhere (HTTP {status}). Give the final URL.")
-        if 400 <= status < 500 and status not in (408, 409, 425, 429):
-            raise Rejected(status, problem)
+        if 400 <= status < 500 and status not in _TRANSIENT_CLIENT_ERRORS:
+            raise Rejected(status, failure.problem)
+
+    def _back_off(self, failure: _Failure, num_attempts: int) -> None:
+        """Wait for as long as the server asked, or else exponentially longer, with jitter."""
+        if failure.retry_after:
+            self._paused_until = max(self._paused_until, time.monotonic() + failure.retry_after)
+            return
+        delay = min(_MAX_DELAY, _FIRST_DELAY * 2 ** (num_attempts - 1))
+        self.closed.wait(delay * random.uniform(0.5, 1))
 
     def _quote(self, text: str) -> str:
-        """Servers echo what they were sent."""
-        for spelling in (self._key, json.dumps(self._key)[1:-1]) if self._key else ():
-            text = text.replace(spelling, "[key]")
-        return " ".join(text.split())[:300]
+        """A server's words on one short line, without the key: servers echo what they were sent."""
+        if self._key:
+            escaped_key = json.dumps(self._key)[1:-1]
+            text = text.replace(self._key, "[key]").replace(escaped_key, "[key]")
+        return " ".join(text.split())[:_MAX_QUOTED_CHARACTERS]
 
 
-def _seconds_to_wait(header: str | None) -> float | None:
-    """Retry-After is a number of seconds or a date."""
+def _read_key() -> str:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"{KEY_VARIABLE} holds a character that no key has. Set it again.")
+    return key
+
+
+def _open_http(key: str) -> httpx.Client:
+    """An HTTP client that trusts the system's certificates and follows the environment's proxy variables."""
+    headers = {"Content-Type": "application/json", "User-Agent": "draftline"}
+    if key:
+        headers["Authorization"] = f"Bearer {key}"
+    certificates = ssl.create_default_context()
+    try:
+        return httpx.Client(headers=headers, limits=_CONNECTIONS, verify=certificates, follow_redirects=False)
+    except (ImportError, ValueError, httpx.InvalidURL):
+        # The error is not quoted, since a proxy's URL may hold a password.
+        raise InputError(
+            "The proxy settings cannot be used. Correct or unset ALL_PROXY, HTTP_PROXY, HTTPS_PROXY and NO_PROXY, "
+            "in lower case too. A socks5:// proxy needs `pip install 'httpx[socks]'`."
+        ) from None
+
+
+def _parse_retry_after(header: str | None) -> float | None:
+    """The seconds to wait, from a Retry-After header, which is a number of seconds or a date."""
     if header is None:
         return None
     try:
         seconds = float(header)
     except ValueError:
         date = email.utils.parsedate_tz(header)
-        seconds = email.utils.mktime_tz(date) - time.time() if date else math.nan
-    return None if math.isnan(seconds) else min(max(seconds, 0), _LONGEST_RETRY_AFTER)
+        if date is None:
+            return None
+        seconds = email.utils.mktime_tz(date) - time.time()
+    if math.isnan(seconds):
+        return None
+    return min(max(seconds, 0), _MAX_RETRY_AFTER)

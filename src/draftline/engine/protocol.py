@@ -1,4 +1,4 @@
-"""A conversation as a request for a chat completion."""
+"""A conversation as a request for an OpenAI chat completion."""
 
 from typing import Any
 
@@ -6,26 +6,43 @@ from draftline.data.chat.template import encode_arguments
 from draftline.data.read.conversations import Conversation
 from draftline.data.read.messages import Message
 
+_OUR_OWN_KEYS = ("weight", "token_ids", "token_check")
+
 
 def chat_request(
     model: str, conversation: Conversation, max_tokens: int, temperature: float, seed: int
 ) -> dict[str, Any]:
-    """For the conversation's next answer. `seed` is above 0, which some servers take for none."""
-    body = {"model": model, "messages": _to_openai(conversation.prompt()), "max_tokens": max_tokens}
-    extras = {"tools": conversation.tools, "chat_template_kwargs": conversation.options, "seed": temperature and seed}
-    return body | {"temperature": temperature} | {key: value for key, value in extras.items() if value}
+    """The request body for the conversation's next answer. `seed` must be above 0: some servers take 0 for none."""
+    body: dict[str, Any] = {
+        "model": model,
+        "messages": _to_openai(conversation.prompt()),
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+    }
+    if conversation.tools:
+        body["tools"] = conversation.tools
+    if conversation.options:
+        body["chat_template_kwargs"] = conversation.options
+    if temperature:
+        body["seed"] = seed
+    return body
 
 
 def _to_openai(messages: list[Message]) -> list[Message]:
-    """The protocol wants arguments as JSON strings, and ids that tie each result to its call."""
-    converted, unanswered = [], []
-    for turn, message in enumerate(messages):
-        message = {key: value for key, value in message.items() if key not in ("weight", "token_ids", "token_check")}
+    """The messages as the protocol wants them: arguments as JSON strings, and ids that tie results to calls."""
+    converted = []
+    open_call_ids: list[str] = []
+    for turn, original in enumerate(messages):
+        message = {key: value for key, value in original.items() if key not in _OUR_OWN_KEYS}
         if "tool_calls" in message:
-            calls = encode_arguments(message["tool_calls"])
-            message["tool_calls"] = [{"id": f"call{turn:03}{index:02}"} | call for index, call in enumerate(calls)]
-            unanswered = [call["id"] for call in message["tool_calls"]]
-        elif message["role"] == "tool" and unanswered:
-            message.setdefault("tool_call_id", unanswered.pop(0))
+            message["tool_calls"] = _with_ids(encode_arguments(message["tool_calls"]), turn)
+            open_call_ids = [call["id"] for call in message["tool_calls"]]
+        elif message["role"] == "tool" and open_call_ids:
+            message.setdefault("tool_call_id", open_call_ids.pop(0))
         converted.append(message)
     return converted
+
+
+def _with_ids(calls: list[dict[str, Any]], turn: int) -> list[dict[str, Any]]:
+    """Give an id to each call that has none."""
+    return [{"id": f"call{turn:03}{index:02}", **call} for index, call in enumerate(calls)]

@@ -1,6 +1,7 @@
 """Tokens/s of a server with a drafter against one without, at several concurrencies."""
 
 import time
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import cycle, islice
 from multiprocessing.pool import ThreadPool
@@ -13,11 +14,15 @@ from draftline.engine.protocol import chat_request
 from draftline.errors import InputError, RunError
 from draftline.system.progress import advance
 
-_WAVES = 4  # requests for each that is under way, at least, so that the thinning end counts for little
+# At least this many times the concurrency are sent, so that the end, with fewer under way, counts for little.
+_MIN_WAVES = 4
+_TEXT_FIELDS = ("content", "reasoning", "reasoning_content")
 
 
 @dataclass(frozen=True)
 class Served:
+    """The two servers compared at one concurrency."""
+
     concurrency: int
     requests: int
     tokens_per_second: float  # completion tokens of all requests, over the time from the first sent to the last done
@@ -27,19 +32,31 @@ class Served:
 
 
 class _Reply(NamedTuple):
-    text: tuple[Any, ...]
+    text: tuple[Any, ...]  # the value of each of `_TEXT_FIELDS`
     num_tokens: int
 
 
+class _Measurement(NamedTuple):
+    tokens_per_second: float
+    replies: list[_Reply]  # in the prompts' order
+
+
 class _Server:
-    def __init__(self, url: str, flag: str, config: EvalConfig) -> None:
-        self.client, self.config = Client(url, config.timeout, flag), config
-        listed = list(self.client.list_models())
-        self.model = config.target if config.target in listed or not listed else listed[0]
+    """One of the two servers that are compared."""
+
+    def __init__(self, client: Client, config: EvalConfig) -> None:
+        self.client = client
+        self.config = config
+        self.model = config.target
+        listed = list(client.list_models())
+        if listed and config.target not in listed:
+            self.model = listed[0]
 
     def ask(self, prompt: Conversation) -> _Reply:
-        """A request is sent once: waiting to send it again would be measured too."""
-        config, url, flag = self.config, self.client.url, self.client.flag
+        """Send one request, and only once: waiting to send it again would be measured too."""
+        config = self.config
+        url = self.client.url
+        flag = self.client.flag
         body = chat_request(self.model, prompt, config.max_new_tokens, config.temperature, config.seed + 1)
         try:
             reply = self.client.request("/chat/completions", body, attempts=1, attempts_when_busy=1)
@@ -48,35 +65,58 @@ class _Server:
         except Unavailable as error:
             raise RunError(f"{url} failed ({error}). If it is overloaded, lower --concurrency.") from error
         try:
-            message, count = reply["choices"][0]["message"], int(reply["usage"]["completion_tokens"])
-            return _Reply(tuple(message.get(key) for key in ("content", "reasoning", "reasoning_content")), count)
+            message = reply["choices"][0]["message"]
+            text = tuple(message.get(name) for name in _TEXT_FIELDS)
+            return _Reply(text, int(reply["usage"]["completion_tokens"]))
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise InputError(f"{url} gave no chat completion with a count of tokens. Check {flag}.") from error
 
-    def measure(self, prompts: list[Conversation], concurrency: int) -> tuple[float, list[_Reply]]:
-        replies, task = [], f"{self.client.flag} at concurrency {concurrency}"
+    def measure(self, prompts: list[Conversation], concurrency: int) -> _Measurement:
+        """Time the answers to all `prompts`, with `concurrency` of them under way."""
+        task = f"{self.client.flag} at concurrency {concurrency}"
+        replies = []
         with ThreadPool(concurrency) as pool:  # its threads are daemons, so Ctrl-C does not wait for a request
-            began = time.perf_counter()
+            start = time.perf_counter()
             for reply in pool.imap(self.ask, prompts):
                 replies.append(reply)
                 advance(task, len(replies), len(prompts))
-            seconds = time.perf_counter() - began
-        if not any(reply.num_tokens for reply in replies):
+            seconds = time.perf_counter() - start
+        num_tokens = sum(reply.num_tokens for reply in replies)
+        if not num_tokens:
             raise InputError(f"{self.client.url} counted no tokens in its answers. Check {self.client.flag}.")
-        return sum(reply.num_tokens for reply in replies) / seconds, replies
+        return _Measurement(num_tokens / seconds, replies)
 
 
 def compare_servers(config: EvalConfig, prompts: list[Conversation]) -> list[Served]:
-    """One server at a time, since they may share a machine."""
+    """Measure `--server` against `--baseline-server` at each concurrency."""
     assert config.server and config.baseline_server
-    servers = _Server(config.server, "--server", config), _Server(config.baseline_server, "--baseline-server", config)
-    for server in servers:
-        server.ask(prompts[0])  # a first request may compile kernels
-    results = []
-    for concurrency in config.concurrency:
-        sent = list(islice(cycle(prompts), max(len(prompts), _WAVES * concurrency)))
-        (rate, replies), (baseline, wanted) = (server.measure(sent, concurrency) for server in servers)
-        num_same = sum(a.text == b.text for a, b in zip(replies, wanted, strict=True))
-        same = None if config.temperature else num_same / len(sent)
-        results.append(Served(concurrency, len(sent), rate, baseline, rate / baseline, same))
-    return results
+    with (
+        closing(Client(config.server, config.timeout, "--server")) as client,
+        closing(Client(config.baseline_server, config.timeout, "--baseline-server")) as baseline_client,
+    ):
+        server = _Server(client, config)
+        baseline = _Server(baseline_client, config)
+        # A first request may compile kernels.
+        server.ask(prompts[0])
+        baseline.ask(prompts[0])
+        return [_compare(server, baseline, prompts, concurrency) for concurrency in config.concurrency]
+
+
+def _compare(server: _Server, baseline: _Server, prompts: list[Conversation], concurrency: int) -> Served:
+    """Measure one server at a time, since they may share a machine."""
+    num_requests = max(len(prompts), _MIN_WAVES * concurrency)
+    requests = list(islice(cycle(prompts), num_requests))
+    with_drafter = server.measure(requests, concurrency)
+    without_drafter = baseline.measure(requests, concurrency)
+    same_text = None
+    if not server.config.temperature:
+        pairs = zip(with_drafter.replies, without_drafter.replies, strict=True)
+        same_text = sum(reply.text == expected.text for reply, expected in pairs) / num_requests
+    return Served(
+        concurrency=concurrency,
+        requests=num_requests,
+        tokens_per_second=with_drafter.tokens_per_second,
+        baseline_tokens_per_second=without_drafter.tokens_per_second,
+        speedup=with_drafter.tokens_per_second / without_drafter.tokens_per_second,
+        same_text=same_text,
+    )
