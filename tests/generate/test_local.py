@@ -8,10 +8,12 @@ import torch
 
 from draftline.api import regenerate, train
 from draftline.config import RegenerateConfig, TargetOptions, TrainConfig, read_toml
+from draftline.data.read.conversations import Conversation
 from draftline.data.store import Documents
 from draftline.errors import InputError
-from draftline.generate import local
+from draftline.generate import local, task
 from draftline.generate.decoding import Answerer
+from draftline.generate.dialogue import Dialogue, Limits
 from draftline.target.hf.model import load_model
 from draftline.target.source import Source
 from tests import tiny
@@ -96,6 +98,65 @@ def test_samples_follow_the_seed(config, tmp_path):
         return [row["messages"] for row in rows_of(out)]
 
     assert sample(1, "a.jsonl") == sample(1, "b.jsonl") != sample(2, "c.jsonl")
+
+
+def test_samples_are_the_same_after_a_resume(config, tmp_path):
+    data = tiny.write_jsonl(tmp_path / "data.jsonl", [{"prompt": prompt} for prompt in PROMPTS * 2])
+    config = replace(config, data=data, temperature=1.0)
+    out = regenerate(config).out
+    rows = rows_of(out)
+    assert len({tuple(row["messages"][1]["token_ids"]) for row in rows}) == 8
+    out.write_bytes(b"".join(out.read_bytes().splitlines(keepends=True)[::3]))
+    assert rows_of(regenerate(config).out) == rows
+
+
+def test_each_turn_has_its_own_random_numbers(target):
+    chat, limits = Source.open(TargetOptions(target=target)).chat, Limits(4, 100)
+    dialogue = Dialogue(0, 0, 0, Conversation([user("a"), assistant("old"), user("b")]))
+    dialogue.advance(chat, limits)
+    first = dialogue.sampling_seed(0)
+    dialogue.add(assistant("new"), False, chat, limits)
+    assert dialogue.sampling_seed(0) != first
+
+
+def test_samples_have_the_targets_distribution_at_the_temperature(target):
+    source, model = load(target)
+    expected = (model(torch.tensor([[5]])).logits[0, -1] / 0.2).softmax(-1)
+    samples = torch.tensor(Answerer(model, source.stop_tokens, 0.2).answer([[5]] * 4000, [1] * 4000))
+    found = samples.flatten().bincount(minlength=len(expected)) / len(samples)
+    assert 0.05 < expected.max() < 0.9
+    assert (found - expected).abs().max() < 0.025
+
+
+@pytest.mark.gpu
+def test_a_sample_on_a_gpu_does_not_depend_on_its_batch(target):
+    source, model = load(target)
+    answerer = Answerer(model.cuda(), source.stop_tokens, 1.0)
+    together = answerer.answer([[5]] * 3, [8] * 3, [1, 2, 3])
+    assert together == [answerer.answer([[5]], [8], [seed])[0] for seed in (1, 2, 3)]
+    assert together[0] != together[1]
+
+
+def test_a_target_that_differs_only_in_its_config_does_not_carry_on_a_file(config, tmp_path):
+    regenerate(config)
+    other = shutil.copytree(config.target, tmp_path / "other")
+    settings = json.loads((other / "config.json").read_text())
+    settings["rope_parameters"]["rope_theta"] *= 10
+    (other / "config.json").write_text(json.dumps(settings))
+    with pytest.raises(InputError, match="another target"):
+        regenerate(replace(config, target=other))
+
+
+def test_a_file_keeps_the_default_length_of_the_device_that_began_it(config, monkeypatch, caplog):
+    def resume_with(here, elsewhere):
+        monkeypatch.setattr(task, "longest_answer", lambda options, on_cpu: here if on_cpu else elsewhere)
+        return regenerate(replace(config, max_new_tokens=None)).out
+
+    out = resume_with(3, 6)
+    whole = out.read_bytes()
+    out.write_bytes(whole.splitlines(keepends=True)[0])
+    assert resume_with(6, 3).read_bytes() == whole
+    assert "was begun with --max-new-tokens 3" in caplog.text
 
 
 def test_a_finished_file_loads_no_model_and_is_not_mixed_with_another_job(config, tmp_path, monkeypatch):

@@ -15,8 +15,10 @@ import pytest
 from draftline.api import regenerate
 from draftline.cli import main
 from draftline.config import RegenerateConfig
+from draftline.data.read import ledger
 from draftline.engine import client
 from draftline.errors import InputError, RunError
+from draftline.generate import task
 from draftline.generate.server import FAILED
 from tests import tiny
 from tests.data.chats import WEATHER, assistant, call, tokenizer_for, user
@@ -157,10 +159,94 @@ def test_records_that_fail_are_counted_and_the_same_command_fills_the_gap(job, s
 
 
 def test_a_server_that_goes_down_ends_the_job_and_loses_nothing(job, server, tmp_path):
-    server.behave = lambda handler, prompt, _: int(prompt[1:]) >= 2 and handler.reply(502, {})
+    server.behave = lambda handler, prompt, _: prompt not in ("p0", "p1") and handler.reply(502, {})
     with pytest.raises(RunError, match="8 records in a row"):
         job(prompts(100), concurrency=1)
     assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 2
+    assert "p10" not in server.attempts
+
+
+REFUSALS = {
+    "filtered": lambda handler: handler.reply(200, completion("", "content_filter")),
+    "failing": lambda handler: handler.reply(500, {}),
+    "aborted": lambda handler: handler.reply(200, completion("ha", "abort")),
+    "rejected": lambda handler: handler.reply(400, {}),
+}
+
+
+@pytest.mark.parametrize("kind", ["filtered", "failing", "aborted"])
+def test_a_resumed_job_gets_past_the_records_that_failed_before(job, server, tmp_path, kind):
+    bad = {f"p{number}" for number in range(0, 30, 3)}
+    server.behave = lambda handler, prompt, _: prompt in bad and REFUSALS[kind](handler)
+    result, rows = job(prompts(33), concurrency=1)
+    assert result.dropped == {FAILED: 10}
+    result.out.write_text("".join(result.out.read_text().splitlines(keepends=True)[:-3]))
+    assert job(prompts(33), concurrency=1) == (result, rows)
+
+
+@pytest.mark.parametrize("kind", ["failing", "aborted"])
+def test_a_server_that_goes_down_after_some_failing_records_still_ends_the_job(job, server, kind):
+    server.behave = lambda handler, prompt, _: (prompt[0] == "p" or "p8" in server.attempts) and REFUSALS[kind](handler)
+    with pytest.raises(RunError, match="8 records in a row"):
+        job(prompts(100), concurrency=1)
+    assert "p15" in server.attempts
+    assert "p16" not in server.attempts
+
+
+def test_a_resumed_job_does_not_blame_the_data_for_what_the_server_rejects(job, server, monkeypatch):
+    """Rows that exist are counted at once, and rejections later, so at first these seem to be most records."""
+    monkeypatch.setattr(ledger, "_ENOUGH_TO_JUDGE", 10)
+    bad = {f"p{number}" for number in (*range(7), 11)}
+    server.behave = lambda handler, prompt, _: prompt in bad and REFUSALS["rejected"](handler)
+    result, rows = job(prompts(20), concurrency=1)
+    assert (result.kept, result.dropped) == (12, {"rejected by the server": 8})
+    assert job(prompts(20), concurrency=1) == (result, rows)
+
+
+@pytest.mark.parametrize(
+    ("kind", "error", "words"),
+    [("filtered", RunError, "Most records have no answer"), ("rejected", InputError, "10 records cannot be used")],
+)
+def test_a_server_that_answers_few_records_ends_the_job_early(job, server, monkeypatch, kind, error, words):
+    monkeypatch.setattr(task, "_UNANSWERED_BEFORE_JUDGING", 10)
+    server.behave = lambda handler, prompt, _: prompt != "p0" and REFUSALS[kind](handler)
+    with pytest.raises(error, match=words):
+        job(prompts(100), concurrency=1)
+    assert "p11" not in server.attempts
+
+
+def test_a_short_job_that_is_mostly_rejected_is_refused_at_its_end(job, server):
+    server.behave = lambda handler, prompt, _: prompt != "p0" and REFUSALS["rejected"](handler)
+    with pytest.raises(InputError, match=r"2 records cannot be used.*HTTP 400"):
+        job(prompts(3))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "listed", "names"),
+    [
+        ("one", "two", "served", "one .* two"),
+        (None, None, "other", "served, .* other"),
+        ("served", "served", "other", "served, .* lists only other"),
+    ],
+)
+def test_another_model_does_not_carry_on_a_file(job, server, first, second, listed, names):
+    result, rows = job(prompts(3), server_model=first)
+    torn = result.out.read_bytes()[:-20]
+    result.out.write_bytes(torn)
+    server.models = [{"id": listed}]
+    with pytest.raises(InputError, match=f"written by the model {names}"):
+        job(prompts(3), server_model=second)
+    assert (result.out.read_bytes(), len(server.bodies)) == (torn, 3)
+    server.models = [{"id": "served"}]
+    assert job(prompts(3), server_model=first) == (result, rows)
+
+
+def test_a_finished_file_needs_no_server_and_is_not_passed_off_as_another_models(job, server, monkeypatch):
+    finished = job(prompts(2))
+    monkeypatch.setattr(client.Client, "request", lambda *arguments, **options: pytest.fail("asked"))
+    assert job(prompts(2)) == finished
+    with pytest.raises(InputError, match=r"served, .* other"):
+        job(prompts(2), server_model="other")
 
 
 def test_a_wrong_address_is_refused(job, server, tmp_path):

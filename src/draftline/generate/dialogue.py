@@ -1,6 +1,8 @@
 """One conversation, as it is given the target's answers turn by turn."""
 
+import hashlib
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from draftline.data.chat.tokens import Chat
 from draftline.data.read.conversations import Conversation
@@ -10,13 +12,37 @@ from draftline.data.read.messages import Message, says_something
 
 @dataclass(frozen=True)
 class Limits:
-    max_new_tokens: int
+    """Length limits, in tokens."""
+
+    max_new_tokens: int  # of one answer
     max_length: int  # of prompt and answer together
+
+    def check_room(self, prompt: list[int]) -> None:
+        """Raise `Unusable` if no answer can follow `prompt`."""
+        if len(prompt) >= self.max_length:
+            raise Unusable(f"no room for an answer within {self.max_length:,} tokens")
+
+    def max_tokens_after(self, prompt: list[int]) -> int:
+        """The length of the longest answer to `prompt`."""
+        return min(self.max_new_tokens, self.max_length - len(prompt))
+
+
+class ServerModel(NamedTuple):
+    """The model on someone's server that writes answers."""
+
+    name: str  # as the requests give it
+    # The server's only model, where that has another name. Some servers, such as llama.cpp, ignore the request's.
+    served_as: str | None = None
+
+    def __str__(self) -> str:
+        if self.served_as:
+            return f"{self.name} (on a server that lists only {self.served_as})"
+        return self.name
 
 
 @dataclass
 class Dialogue:
-    """Each later answer is written under the target's own earlier ones.
+    """A conversation whose answers are being replaced. Each is written under the target's own earlier ones.
 
     Two kinds of turn stay as they are, unsupervised: those of weight 0, and calls of tools whose results follow,
     since no other call would fit those results.
@@ -27,49 +53,77 @@ class Dialogue:
     line: int
     original: Conversation
     prompt: list[int] = field(default_factory=list)  # for the next answer; empty once there is none to write
-    room: int = 0  # the most tokens of that answer
-    fault: Unusable | None = None
+    fault: Unusable | None = None  # why the backend gave up on it
+    server_model: ServerModel | None = None  # who answered, if a server did
     is_cut: bool = False
     _messages: list[Message] = field(default_factory=list)
     _num_answered: int = 0  # messages up to and including the last new answer
 
     def so_far(self) -> Conversation:
+        """The conversation that the next answer follows."""
         return replace(self.original, messages=self._messages, cut=False)
 
     def result(self) -> Conversation:
+        """The conversation up to its last new answer."""
         return replace(self.original, messages=self._messages[: self._num_answered], cut=self.is_cut)
+
+    def sampling_seed(self, job_seed: int) -> int:
+        """A 63-bit seed for the next answer, from the job's seed, the record and the turn alone."""
+        key = f"{job_seed} {self.number} {len(self._messages)}"
+        return int.from_bytes(hashlib.sha256(key.encode()).digest()[:8]) >> 1
 
     def advance(self, chat: Chat, limits: Limits) -> None:
         """Move on to the next answer to write. Raises `Unusable` if there is not even a first."""
         self.prompt = []
         try:
-            if not self._take_context():
-                raise Unusable("nothing to answer")
-            prompt = chat.open_turn(self.so_far())
-            if len(prompt) >= limits.max_length:
-                raise Unusable(f"no room for an answer within {limits.max_length:,} tokens")
+            self.prompt = self._next_prompt(chat, limits)
         except Unusable:
             if not self._num_answered:
                 raise
-        else:
-            self.prompt, self.room = prompt, min(limits.max_new_tokens, limits.max_length - len(prompt))
 
     def add(self, answer: Message, is_cut: bool, chat: Chat, limits: Limits) -> None:
+        """Take the answer to `prompt`, and move on to the next."""
         self._messages.append(answer)
-        self._num_answered, self.is_cut, self.prompt = len(self._messages), is_cut, []
+        self._num_answered = len(self._messages)
+        self.is_cut = is_cut
+        self.prompt = []
         # Nothing can follow half an answer, an empty one, or a call that nobody will carry out.
         if not is_cut and "tool_calls" not in answer and answer["content"].strip():
             self.advance(chat, limits)
 
-    def _take_context(self) -> bool:
-        """Copy messages up to the next answer, and say whether there is one."""
+    def add_tokens(self, tokens: list[int], chat: Chat, limits: Limits) -> None:
+        """Take the answer to `prompt` as token ids, which end in a stop token unless it was cut."""
+        answer = chat.read_answer(self.so_far(), tokens)
+        is_cut = tokens[-1] not in chat.stop_tokens
+        self.add(answer, is_cut, chat, limits)
+
+    def _next_prompt(self, chat: Chat, limits: Limits) -> list[int]:
+        if not self._copy_context():
+            raise Unusable("nothing to answer")
+        prompt = chat.open_turn(self.so_far())
+        limits.check_room(prompt)
+        return prompt
+
+    def _copy_context(self) -> bool:
+        """Copy the original's messages up to the next answer, and say whether there is one."""
         messages = self.original.messages
         for turn in range(len(self._messages), len(messages)):
-            message, following = messages[turn], messages[turn + 1]["role"] if turn + 1 < len(messages) else None
-            if message["role"] == "assistant":
-                is_context = "weight" in message or following in ("tool", "assistant") or turn == 0
-                if not is_context or not says_something(message):
-                    return turn > 0
-                message = message | {"weight": 0}
-            self._messages.append(message)
+            message = messages[turn]
+            if message["role"] != "assistant":
+                self._messages.append(message)
+            elif _is_context(messages, turn):
+                self._messages.append(message | {"weight": 0})
+            else:
+                return turn > 0
         return len(self._messages) == len(messages) and messages[-1]["role"] in ("user", "tool")
+
+
+def _is_context(messages: list[Message], turn: int) -> bool:
+    """Whether an assistant's message stays as it is, instead of being written anew."""
+    message = messages[turn]
+    if not says_something(message):
+        return False
+    if turn == 0 or "weight" in message:
+        return True
+    is_last = turn + 1 == len(messages)
+    return not is_last and messages[turn + 1]["role"] in ("tool", "assistant")

@@ -1,11 +1,12 @@
-"""Answer with the target loaded on this machine: in this process, or in one worker for each GPU."""
+"""The built-in answer backend: the target loaded in this process, or in one worker for each GPU."""
 
 import gc
+import math
 import os
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import islice
 
 import torch
 
@@ -13,7 +14,7 @@ from draftline.config import RegenerateConfig
 from draftline.data.chat.tokens import Chat
 from draftline.errors import InputError
 from draftline.generate.decoding import Answerer
-from draftline.generate.dialogue import Dialogue, Limits
+from draftline.generate.dialogue import Dialogue, Limits, ServerModel
 from draftline.kernels.compiling import LOCK
 from draftline.system.hardware import pick_device
 from draftline.system.progress import quieten_libraries
@@ -22,43 +23,87 @@ from draftline.target.hf.model import load_model
 from draftline.target.source import Source
 
 _SORTED_TOGETHER = 8192  # dialogues; those of like length share a batch, which saves padding
-_MOST_ROWS = {"cpu": 64, "cuda": 2048}
+_MAX_ROWS = {"cpu": 64, "cuda": 2048}
+_DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
 _CPU_CACHE_BYTES = 2 << 30
-_SHARE_FOR_CACHE = 0.5  # of the GPU memory that the weights leave; reading the prompts needs the rest
+_SHARE_FOR_CACHE = 0.5  # of the GPU memory that the weights leave; prefill needs the rest
+
+
+class LocalBackend:
+    """An `AnswerBackend` that decodes with transformers on this machine."""
+
+    reads_weights = True
+
+    def __init__(self, config: RegenerateConfig, source: Source, chat: Chat) -> None:
+        self.config = config
+        self.source = source
+        self.chat = chat
+        self.device = pick_device(config.device)
+        self.runs_on_cpu = self.device.type == "cpu"
+
+    def answer(
+        self, dialogues: Iterable[Dialogue], limits: Limits, earlier_model: ServerModel | None
+    ) -> Generator[Dialogue, None, None]:
+        """Yield the dialogues a batch at a time. The job digest has vouched for the model already."""
+        environments = worker_environments(self.device)
+        batches = self._batches(iter(dialogues), limits, num_workers=len(environments))
+        writer = _BatchWriter(self.config, self.chat, limits, is_worker=len(environments) > 1)
+        if writer.is_worker:
+            with closing(map_in_workers(writer, batches, environments)) as finished:
+                for batch in finished:
+                    yield from batch
+            return
+        try:
+            for batch in batches:
+                yield from writer(batch)
+        finally:
+            writer.unload()  # training may be about to need the memory
+
+    def _batches(self, dialogues: Iterator[Dialogue], limits: Limits, num_workers: int) -> Iterator[list[Dialogue]]:
+        """Batches of like dialogues, each of which fits the KV cache, and enough of them for all workers."""
+        max_tokens = _kv_cache_tokens(self.source, self.device)
+        while pool := list(islice(dialogues, _SORTED_TOGETHER)):
+            pool.sort(key=_batching_order)
+            max_rows = min(_MAX_ROWS[self.device.type], math.ceil(len(pool) / num_workers))
+            yield from _split_into_batches(pool, limits, max_rows, max_tokens)
 
 
 @dataclass
-class Speaker:
+class _BatchWriter:
     """Takes a batch of dialogues to their ends. It loads the target on first use, in whichever process that is."""
 
     config: RegenerateConfig
     chat: Chat
     limits: Limits
-    is_worker: bool = False
+    is_worker: bool
     _answerer: Answerer | None = None
 
     def __call__(self, batch: list[Dialogue]) -> list[Dialogue]:
-        device = pick_device(self.config.device)
-        answerer = self._answerer = self._answerer or self._load(device)
-        # `generate` draws from the global generator, whose state is the caller's.
-        with torch.random.fork_rng([device] if device.type == "cuda" else [], enabled=self.config.temperature > 0):
-            if self.config.temperature:
-                seed = hash((self.config.seed, batch[0].number)) % 2**63
-                torch.cuda.manual_seed(seed) if device.type == "cuda" else torch.default_generator.manual_seed(seed)
-            while waiting := [dialogue for dialogue in batch if dialogue.prompt]:
-                answers = answerer.answer([one.prompt for one in waiting], [one.room for one in waiting])
-                for dialogue, tokens in zip(waiting, answers, strict=True):
-                    answer = self.chat.read_answer(dialogue.so_far(), tokens)
-                    dialogue.add(answer, tokens[-1] not in self.chat.stop_tokens, self.chat, self.limits)
+        if self._answerer is None:
+            self._answerer = self._load()
+        while waiting := [dialogue for dialogue in batch if dialogue.prompt]:
+            prompts = [dialogue.prompt for dialogue in waiting]
+            max_tokens = [self.limits.max_tokens_after(prompt) for prompt in prompts]
+            seeds = [dialogue.sampling_seed(self.config.seed) for dialogue in waiting]
+            answers = self._answerer.answer(prompts, max_tokens, seeds)
+            for dialogue, tokens in zip(waiting, answers, strict=True):
+                dialogue.add_tokens(tokens, self.chat, self.limits)
         return batch
 
-    def _load(self, device: torch.device) -> Answerer:
+    def unload(self) -> None:
+        """Give back the target's memory."""
+        self._answerer = None
+        with LOCK:
+            gc.collect()
+            torch.cuda.empty_cache()
+
+    def _load(self) -> Answerer:
         if self.is_worker:
             quieten_libraries()
-        dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+        device = pick_device(self.config.device)
         try:
             with LOCK:
-                model = load_model(Source.open(self.config), device, dtype)
+                model = load_model(Source.open(self.config), device, _DTYPES[device.type])
         except torch.OutOfMemoryError as error:
             raise InputError(
                 f"{self.config.target} does not fit the free memory of one GPU. "
@@ -67,62 +112,52 @@ class Speaker:
         return Answerer(model, self.chat.stop_tokens, self.config.temperature)
 
 
-def answer_locally(
-    dialogues: Iterable[Dialogue], config: RegenerateConfig, source: Source, chat: Chat, limits: Limits
-) -> Generator[Dialogue, None, None]:
-    device = pick_device(config.device)
-    environments = worker_environments(device)
-    batches = _batches(iter(dialogues), _cache_tokens(source, device), _MOST_ROWS[device.type], len(environments))
-    speaker = Speaker(config, chat, limits, is_worker=len(environments) > 1)
-    if speaker.is_worker:
-        with closing(map_in_workers(speaker, batches, environments)) as finished:
-            yield from chain.from_iterable(finished)
-        return
-    try:
-        yield from chain.from_iterable(map(speaker, batches))
-    finally:  # training may be about to need the memory
-        del speaker
-        with LOCK:
-            gc.collect()
-            torch.cuda.empty_cache()
-
-
 def worker_environments(device: torch.device) -> list[dict[str, str]]:
-    """One for each device, in which only that device is visible."""
+    """Environment variables for one worker on each device, which leave only that device visible."""
     if device.type == "cpu":
         return [{}]
-    count, visible = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = visible.split(",")[:count] if visible else map(str, range(count))
+    num_gpus = torch.cuda.device_count()
+    names = [str(index) for index in range(num_gpus)]
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        names = visible.split(",")[:num_gpus]
     return [{"CUDA_VISIBLE_DEVICES": name.strip(), "OMP_NUM_THREADS": "1"} for name in names]
 
 
-def _cache_tokens(source: Source, device: torch.device) -> int:
+def _kv_cache_tokens(source: Source, device: torch.device) -> int:
     """About how many tokens' keys and values fit. If that is too many, `Answerer` halves its batches."""
     text = source.text
-    layers = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
+    layer_types = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
+    num_cached_layers = max(1, sum(kind != "linear_attention" for kind in layer_types))
     num_heads = getattr(text, "num_attention_heads", 1)
-    head_size = getattr(text, "head_dim", None) or text.hidden_size // num_heads
-    width = head_size * (getattr(text, "num_key_value_heads", None) or num_heads)
-    numbers = 2 * width * max(1, sum(kind != "linear_attention" for kind in layers))
+    num_kv_heads = getattr(text, "num_key_value_heads", None) or num_heads
+    head_dim = getattr(text, "head_dim", None) or text.hidden_size // num_heads
+    bytes_per_token = 2 * num_cached_layers * num_kv_heads * head_dim * _DTYPES[device.type].itemsize
     if device.type == "cpu":
-        return _CPU_CACHE_BYTES // (4 * numbers)
-    spare = torch.cuda.get_device_properties(device).total_memory - sum(shard.stat().st_size for shard in source.shards)
-    return int(_SHARE_FOR_CACHE * spare / (2 * numbers))
+        return _CPU_CACHE_BYTES // bytes_per_token
+    weight_bytes = sum(shard.stat().st_size for shard in source.shards)
+    spare_bytes = torch.cuda.get_device_properties(device).total_memory - weight_bytes
+    return int(_SHARE_FOR_CACHE * spare_bytes / bytes_per_token)
 
 
-def _batches(
-    dialogues: Iterator[Dialogue], num_tokens: int, most_rows: int, num_workers: int
+def _batching_order(dialogue: Dialogue) -> tuple[bool, int]:
+    """A sort key: dialogues of one turn apart from those of several, then by the prompt's length."""
+    has_several_turns = len(dialogue.original.messages) > 3  # system, user and assistant
+    return has_several_turns, len(dialogue.prompt)
+
+
+def _split_into_batches(
+    dialogues: list[Dialogue], limits: Limits, max_rows: int, max_tokens: int
 ) -> Iterator[list[Dialogue]]:
-    while pool := list(islice(dialogues, _SORTED_TOGETHER)):
-        pool.sort(key=lambda dialogue: (len(dialogue.original.messages) > 3, len(dialogue.prompt)))
-        rows = min(most_rows, -(-len(pool) // num_workers))
-        batch: list[Dialogue] = []
-        width = 0
-        for dialogue in pool:
-            length = len(dialogue.prompt) + dialogue.room
-            if batch and (len(batch) == rows or (len(batch) + 1) * max(width, length) > num_tokens):
-                yield batch
-                batch, width = [], 0
-            batch.append(dialogue)
-            width = max(width, length)
-        yield batch
+    """Consecutive batches, in which every row counts as many tokens as the longest may come to."""
+    batch: list[Dialogue] = []
+    width = 0
+    for dialogue in dialogues:
+        length = len(dialogue.prompt) + limits.max_tokens_after(dialogue.prompt)
+        num_tokens_with_it = (len(batch) + 1) * max(width, length)
+        if batch and (len(batch) == max_rows or num_tokens_with_it > max_tokens):
+            yield batch
+            batch = []
+            width = 0
+        batch.append(dialogue)
+        width = max(width, length)
+    yield batch

@@ -1,150 +1,240 @@
-"""Answer through an OpenAI-compatible server's chat completions."""
+"""The answer backend for someone else's server: OpenAI-compatible chat completions."""
 
-import queue
-import threading
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 from draftline.config import RegenerateConfig
 from draftline.data.chat.tokens import Chat
+from draftline.data.read.conversations import Conversation
 from draftline.data.read.faults import Unusable
 from draftline.data.read.messages import Message, read_messages, says_something
 from draftline.engine.client import Client, Rejected, Unavailable
 from draftline.engine.protocol import chat_request
 from draftline.errors import InputError, RunError
-from draftline.generate.dialogue import Dialogue, Limits
+from draftline.generate.dialogue import Dialogue, Limits, ServerModel
+from draftline.generate.threads import map_unordered
 from draftline.system.progress import log
 
 FAILED = "the server kept failing (the same command tries again)"
-_FAILURES_IN_A_ROW = 8  # records; more than this is the server's fault and not theirs
+_ENDPOINT = "/chat/completions"
+_FAILURES_BEFORE_PROBE = 8  # records in a row
+_PROBE = Conversation([{"role": "user", "content": "Hello"}])
+_PROBE_TOKENS = 16
+_PROBE_ATTEMPTS = 3
 
 
-class Server:
-    def __init__(self, config: RegenerateConfig, chat: Chat, limits: Limits) -> None:
+class _ServerFailure(Unusable):
+    """A record's fault that may also mean that the server is down."""
+
+
+class _Completion(NamedTuple):
+    """What we use of a chat completion. Only `answer` has been checked."""
+
+    answer: Message
+    finish_reason: Any
+    token_ids: Any
+    prompt_token_ids: Any
+    num_prompt_tokens: Any
+
+
+class ServerBackend:
+    """An `AnswerBackend` that sends messages to `--server`, which applies its own chat template."""
+
+    runs_on_cpu = False
+    reads_weights = False
+
+    def __init__(self, config: RegenerateConfig, chat: Chat) -> None:
+        self.config = config
+        self.chat = chat
+
+    def answer(
+        self, dialogues: Iterable[Dialogue], limits: Limits, earlier_model: ServerModel | None
+    ) -> Generator[Dialogue, None, None]:
+        """Yield the dialogues as they finish, with at most `--concurrency` under way."""
+        config = self.config
         assert config.server
-        self.config, self.chat, self.client = config, chat, Client(config.server, config.timeout)
-        listed = self.client.list_models()
-        only = next(iter(listed)) if len(listed) == 1 else None
-        self.model = config.server_model or only or config.target
-        entry = listed.get(self.model, {})
-        positions = entry.get("max_model_len")
-        self.limits = (
-            replace(limits, max_length=min(limits.max_length, positions)) if type(positions) is int else limits
-        )
-        # llama.cpp gives token ids with its log-probabilities. vLLM has a switch, which others ignore or refuse.
-        self._asking_for_ids = {"logprobs": True} if entry.get("owned_by") == "llamacpp" else {"return_token_ids": True}
-        self._has_warned = False
+        if earlier_model and config.server_model and config.server_model != earlier_model.name:
+            raise _other_model(earlier_model, ServerModel(config.server_model))
+        waiting = iter(dialogues)
+        first = next(waiting, None)
+        if first is None:
+            return  # a finished job needs no server
+        with closing(Client(config.server, config.timeout)) as client:
+            session = _Session(client, config, self.chat, limits)
+            if earlier_model and session.model != earlier_model:
+                raise _other_model(earlier_model, session.model)
+            finished = map_unordered(session.finish, chain([first], waiting), config.concurrency)
+            yield from _while_server_is_up(finished, session)
+
+
+def _other_model(earlier: ServerModel, present: ServerModel) -> InputError:
+    return InputError(
+        f"The answers so far were written by the model {earlier}, and the rest would be by {present}. "
+        f"Serve the first again and give --server-model {earlier.name}, or choose another --out."
+    )
+
+
+def _while_server_is_up(finished: Iterator[Dialogue], session: "_Session") -> Iterator[Dialogue]:
+    """Pass the dialogues on, and raise `RunError` once the server is down.
+
+    Failures in a row do not prove that: a resumed job meets all the records that failed before, one after another.
+    So a request of our own decides.
+    """
+    num_failures = 0
+    has_warned = False
+    for dialogue in finished:
+        fault = dialogue.fault
+        if fault is None:
+            num_failures = 0
+        elif isinstance(fault, _ServerFailure):
+            num_failures += 1
+        if fault and num_failures == _FAILURES_BEFORE_PROBE:
+            problem = f"The server has failed on {num_failures} records in a row ({fault.detail})"
+            if not session.is_up():
+                raise RunError(f"{problem}. Once it is well, the same command carries on.")
+            if not has_warned:
+                log.warning(f"{problem}. It answers a short test prompt, so the job goes on without them.")
+                has_warned = True
+            num_failures = 0
+        yield dialogue
+
+
+class _Session:
+    """One job's requests to a server, whose model and limits it looks up first. Many threads share it."""
+
+    def __init__(self, client: Client, config: RegenerateConfig, chat: Chat, limits: Limits) -> None:
+        self.client = client
+        self.config = config
+        self.chat = chat
+        listed = client.list_models()
+        self.model = _choose_model(config, list(listed))
+        entry = listed.get(self.model.name, {})
+        self.limits = limits
+        if type(entry.get("max_model_len")) is int:
+            self.limits = replace(limits, max_length=min(limits.max_length, entry["max_model_len"]))
+        # vLLM has a switch for token ids, which others ignore or refuse. llama.cpp gives them with log-probabilities.
+        self._fields_for_token_ids = {"return_token_ids": True}
+        if entry.get("owned_by") == "llamacpp":
+            self._fields_for_token_ids = {"logprobs": True}
+        self._has_warned_of_template = False
 
     def finish(self, dialogue: Dialogue) -> Dialogue:
         """Take a dialogue to its end, or give it a fault."""
+        dialogue.server_model = self.model
         try:
             while dialogue.prompt:
-                if len(dialogue.prompt) >= self.limits.max_length:
-                    raise Unusable(f"no room for an answer within {self.limits.max_length:,} tokens")
-                dialogue.add(*self._read_reply(self._ask(dialogue), dialogue), self.chat, self.limits)
+                self._answer_turn(dialogue)
         except Unusable as fault:
             dialogue.fault = fault
         except Unavailable as error:
-            dialogue.fault = Unusable(FAILED, str(error))
+            dialogue.fault = _ServerFailure(FAILED, str(error))
         except Rejected as error:
             if error.status in (404, 405):
                 raise InputError(
-                    f"The server at {self.client.url} has no chat completions for the model {self.model} ({error}). "
-                    "Check --server and --server-model."
+                    f"The server at {self.client.url} has no chat completions for the model {self.model.name} "
+                    f"({error}). Check --server and --server-model."
                 ) from error
             dialogue.fault = Unusable("rejected by the server", str(error))
         return dialogue
 
-    def _ask(self, dialogue: Dialogue) -> dict[str, Any]:
-        room = min(dialogue.room, self.limits.max_length - len(dialogue.prompt))
+    def is_up(self) -> bool:
+        """Whether the server deals with a short prompt of our own. /models would answer with a dead engine too."""
+        body = chat_request(self.model.name, _PROBE, _PROBE_TOKENS, self.config.temperature, seed=1)
+        try:
+            reply = self.client.request(_ENDPOINT, body, attempts=_PROBE_ATTEMPTS, attempts_when_busy=_PROBE_ATTEMPTS)
+            _read_completion(reply)
+        except (Unavailable, _ServerFailure):
+            return False
+        except (Rejected, Unusable):
+            pass  # it is working, and dislikes this prompt
+        return True
+
+    def _answer_turn(self, dialogue: Dialogue) -> None:
+        self.limits.check_room(dialogue.prompt)  # the server may have fewer positions than the target
+        completion = _read_completion(self._request(dialogue))
+        self._warn_of_other_template(completion, dialogue.prompt)
+        answer = completion.answer
+        is_cut = completion.finish_reason == "length"
+        if self._tokens_match(completion.token_ids, answer, is_cut=is_cut):
+            answer = self.chat.with_tokens(answer, completion.token_ids)
+        if not says_something(answer):
+            raise Unusable("the server's answer is empty")
+        dialogue.add(answer, is_cut, self.chat, self.limits)
+
+    def _request(self, dialogue: Dialogue) -> dict[str, Any]:
+        """Ask for the next answer, with its token ids unless the server has shown that it refuses that."""
+        max_tokens = self.limits.max_tokens_after(dialogue.prompt)
         seed = 1 + (self.config.seed * 1_000_003 + dialogue.number) % (2**31 - 1)
-        body = chat_request(self.model, dialogue.so_far(), room, self.config.temperature, seed)
-        if asking := self._asking_for_ids:
-            try:
-                return self.client.request("/chat/completions", body | asking)
-            except Rejected:
-                pass
-        reply = self.client.request("/chat/completions", body)
-        self._asking_for_ids = {}
+        body = chat_request(self.model.name, dialogue.so_far(), max_tokens, self.config.temperature, seed)
+        if extra_fields := self._fields_for_token_ids:
+            with suppress(Rejected):
+                return self.client.request(_ENDPOINT, body | extra_fields)
+        reply = self.client.request(_ENDPOINT, body)
+        self._fields_for_token_ids = {}  # it was those that the server refused, and not the prompt
         return reply
 
-    def _read_reply(self, reply: dict[str, Any], dialogue: Dialogue) -> tuple[Message, bool]:
-        try:
-            choice = reply["choices"][0]
-            (answer,) = read_messages([choice["message"] | {"role": "assistant"}])
-            served_prompt = reply.get("prompt_token_ids") or choice.get("prompt_token_ids")
-            num_served = (reply.get("usage") or {}).get("prompt_tokens")
-            tokens = choice.get("token_ids") or [
-                entry.get("id") for entry in (choice.get("logprobs") or {}).get("content") or ()
-            ]
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise Unusable(FAILED, "the reply is not a chat completion") from error
-        ending = choice.get("finish_reason")
-        if ending in ("abort", "error", "content_filter"):
-            raise Unusable(FAILED, f"finish_reason is {ending}")
-        is_other = (
-            served_prompt != dialogue.prompt if served_prompt else num_served not in (None, 0, len(dialogue.prompt))
-        )
-        if is_other and not self._has_warned:
-            self._has_warned = True
+    def _warn_of_other_template(self, completion: _Completion, prompt: list[int]) -> None:
+        """Warn, once, if the server's tokens for a prompt are not ours."""
+        if completion.prompt_token_ids:
+            differs = completion.prompt_token_ids != prompt
+        else:
+            differs = completion.num_prompt_tokens not in (None, 0, len(prompt))
+        if differs and not self._has_warned_of_template:
+            self._has_warned_of_template = True
             log.warning(
                 f"The server makes other tokens of a prompt than {self.config.target} does, so its answers may fit "
                 "worse. Check that it runs this model, with the same chat template and options."
             )
-        if self._spell(tokens, answer, is_cut=ending == "length"):
-            answer = self.chat.with_tokens(answer, tokens)
-        if not says_something(answer):
-            raise Unusable("the server's answer is empty")
-        return answer, ending == "length"
 
-    def _spell(self, tokens: Any, answer: Message, *, is_cut: bool) -> bool:
+    def _tokens_match(self, tokens: Any, answer: Message, *, is_cut: bool) -> bool:
         """Whether `tokens` are the whole of the answer in the target's vocabulary."""
-        size = self.chat.vocabulary_size
-        if not (
-            isinstance(tokens, list) and tokens and all(type(token) is int and 0 <= token < size for token in tokens)
-        ):
+        if not isinstance(tokens, list) or not tokens:
+            return False
+        if not all(type(token) is int and 0 <= token < self.chat.vocabulary_size for token in tokens):
+            return False
+        if not is_cut and tokens[-1] not in self.chat.stop_tokens:
             return False
         text = self.chat.template.decode(tokens)
-        parts = answer["content"], answer.get("reasoning_content", "")
-        return all(part.strip() in text for part in parts) and (is_cut or tokens[-1] in self.chat.stop_tokens)
+        reasoning = answer.get("reasoning_content", "")
+        return answer["content"].strip() in text and reasoning.strip() in text
 
 
-def answer_remotely(
-    dialogues: Iterable[Dialogue], config: RegenerateConfig, chat: Chat, limits: Limits
-) -> Generator[Dialogue, None, None]:
-    """In the order in which they finish, with at most `--concurrency` under way."""
-    server: Server | None = None
-    finished: queue.SimpleQueue[Dialogue | Exception] = queue.SimpleQueue()
-    num_open = num_failed = 0
+def _choose_model(config: RegenerateConfig, listed: list[str]) -> ServerModel:
+    """`--server-model`, or else the server's only model, or else `--target`."""
+    if len(listed) != 1:
+        return ServerModel(config.server_model or config.target)
+    (only_model,) = listed
+    if config.server_model and config.server_model != only_model:
+        return ServerModel(config.server_model, served_as=only_model)
+    return ServerModel(only_model)
 
-    def work(server: Server, dialogue: Dialogue) -> None:
-        try:
-            finished.put(server.finish(dialogue))
-        except Exception as error:
-            finished.put(error)
 
-    waiting = iter(dialogues)
+def _read_completion(reply: dict[str, Any]) -> _Completion:
+    """Read a reply in any server's dialect. Raises `Unusable` if it holds no answer."""
     try:
-        while True:
-            while num_open < config.concurrency and (dialogue := next(waiting, None)):
-                server = server or Server(config, chat, limits)  # a finished job needs none
-                # Daemons, so that Ctrl-C does not wait for a stalled request.
-                threading.Thread(target=work, args=(server, dialogue), daemon=True).start()
-                num_open += 1
-            if not num_open:
-                return
-            outcome, num_open = finished.get(), num_open - 1
-            if isinstance(outcome, Exception):
-                raise outcome
-            if outcome.fault is None:
-                num_failed = 0
-            elif outcome.fault.reason == FAILED and (num_failed := num_failed + 1) >= _FAILURES_IN_A_ROW:
-                raise RunError(
-                    f"The server has failed on {num_failed} records in a row ({outcome.fault.detail}). "
-                    "Once it is well, the same command carries on."
-                )
-            yield outcome
-    finally:
-        if server:
-            server.client.closed.set()
+        choice = reply["choices"][0]
+        (answer,) = read_messages([choice["message"] | {"role": "assistant"}])
+        usage = reply.get("usage") or {}
+        completion = _Completion(
+            answer=answer,
+            finish_reason=choice.get("finish_reason"),
+            token_ids=choice.get("token_ids") or _ids_in_logprobs(choice),
+            prompt_token_ids=reply.get("prompt_token_ids") or choice.get("prompt_token_ids"),
+            num_prompt_tokens=usage.get("prompt_tokens"),
+        )
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise _ServerFailure(FAILED, "the reply is not a chat completion") from error
+    if completion.finish_reason in ("abort", "error"):
+        raise _ServerFailure(FAILED, f"finish_reason is {completion.finish_reason}")
+    if completion.finish_reason == "content_filter":  # a working server's verdict on this one prompt
+        raise Unusable(FAILED, "finish_reason is content_filter")
+    return completion
+
+
+def _ids_in_logprobs(choice: dict[str, Any]) -> list[Any]:
+    logprobs = choice.get("logprobs") or {}
+    entries = logprobs.get("content") or ()
+    return [entry.get("id") for entry in entries]

@@ -1,37 +1,35 @@
-"""Read the records, have those answered that the file of answers still lacks, and account for every one."""
+"""A job of answering: read the records, have those answered that the file still lacks, and account for every one."""
 
-import hashlib
-import json
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import astuple, dataclass, replace
-from itertools import count
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from draftline.config import RegenerateConfig, longest_answer
 from draftline.data.read.conversations import Conversation, Document
 from draftline.data.read.faults import Unusable
-from draftline.data.read.inputs import digest_files
 from draftline.data.read.layouts import Columns, recognise
 from draftline.data.read.ledger import RecordLedger, screen
 from draftline.data.read.records import read_records
-from draftline.errors import RunError
+from draftline.errors import InputError, RunError
+from draftline.generate.backend import choose_backend
 from draftline.generate.dialogue import Dialogue, Limits
-from draftline.generate.local import answer_locally
+from draftline.generate.digest import JobDigests
 from draftline.generate.output import AnswerFile, open_answers
-from draftline.generate.server import FAILED, answer_remotely
-from draftline.system.hardware import pick_device
+from draftline.generate.server import FAILED
 from draftline.system.progress import advance, log
-from draftline.target.fingerprint import format_1_fingerprint
 from draftline.target.source import Source
 
-_TASK = "Answering"
+_PROGRESS_LABEL = "Answering"
+_NO_LENGTH_LIMIT = 1 << 20
+_UNANSWERED_BEFORE_JUDGING = 1000  # records; with fewer, the job is judged only at its end
+_MAX_PLACES = 100  # reported for each reason
 
 
 @dataclass(frozen=True)
 class Regeneration:
-    """The counts are for the whole file, however many runs wrote it."""
+    """What `regenerate` wrote. The counts are for the whole file, however many runs wrote it."""
 
     out: Path
     records: int
@@ -42,8 +40,57 @@ class Regeneration:
     without_token_ids: int  # kept records whose last answer came as text only
 
 
+class _Record(NamedTuple):
+    value: Any
+    number: int = 0  # over all files
+    file: int = 0
+    line: int = 0
+
+
+class _Tally:
+    """The records that get no row, in two ledgers.
+
+    Faults of the data are judged file by file, in the data's order. Faults of the backend are judged against all
+    the answers in the file, so that the verdict does not depend on where a job was interrupted.
+    """
+
+    def __init__(self, files: list[Path]) -> None:
+        self.data = RecordLedger(files)
+        self.unanswered = RecordLedger(files, is_lenient=True)
+
+    def num_dropped(self) -> int:
+        return self.data.dropped.total() + self.unanswered.dropped.total()
+
+    def dropped(self) -> dict[str, int]:
+        counts = self.data.dropped + self.unanswered.dropped
+        return dict(counts.most_common())
+
+    def dropped_at(self) -> dict[str, list[str]]:
+        places = self.data.dropped_at()
+        for reason, more in self.unanswered.dropped_at().items():
+            merged = places.get(reason, []) + more
+            places[reason] = merged[:_MAX_PLACES]
+        return places
+
+    def check_most_are_answered(self, num_rows: int) -> None:
+        """Raise if the backend has left more records unanswered than the file has rows."""
+        dropped = self.unanswered.dropped
+        if dropped.total() <= num_rows:
+            return
+        causes = self.unanswered.describe_dropped()
+        if dropped[FAILED] > num_rows:
+            raise RunError(f"Most records have no answer. {causes}.")
+        raise InputError(
+            f"{dropped.total():,} records cannot be used, and only {num_rows:,} have an answer. {causes}. "
+            "Change the server's settings and repeat the command, or leave those records out and choose another --out."
+        )
+
+
 class Task:
-    """With `keeps_answers`, records that need no answer are copied, and only the others go to the target."""
+    """One job: the data in `files`, with the target's answers.
+
+    With `keeps_answers`, records that need no answer are copied, and only the others go to the target.
+    """
 
     def __init__(
         self,
@@ -54,76 +101,120 @@ class Task:
         *,
         keeps_answers: bool = False,
     ) -> None:
-        self.config, self.source, self.files, self.keeps_answers = config, source, files, keeps_answers
+        self.files = files
+        self.keeps_answers = keeps_answers
         self.chat = source.chat.with_options(config.template_variables())
         self.columns = Columns(config.prompt_column, config.answer_column, ignores_answers=not keeps_answers)
-        on_cpu = not config.server and pick_device(config.device).type == "cpu"
+        self.backend = choose_backend(config, source, self.chat)
+        max_positions = getattr(source.text, "max_position_embeddings", None)
         self.limits = Limits(
-            longest_answer(config, on_cpu),
-            max_length or getattr(source.text, "max_position_embeddings", None) or 1 << 20,
+            max_new_tokens=longest_answer(config, self.backend.runs_on_cpu),
+            max_length=max_length or max_positions or _NO_LENGTH_LIMIT,
         )
-        screen(files, self.columns, self._start, is_lenient=False)
-        # A server's weights cannot be seen, so there the target's name has to do.
-        target = source.folder.resolve().name if config.server else format_1_fingerprint(source)
-        settings = config.max_new_tokens, max_length, config.temperature, config.seed, keeps_answers
-        job = [target, self.chat.digest(), digest_files(files), astuple(self.columns), settings]
-        self.digest = hashlib.sha256(json.dumps(job).encode()).hexdigest()[:16]
+        screen(files, self.columns, lambda value: self._read(_Record(value)), is_lenient=False)
+
+        digests = JobDigests(
+            config,
+            source,
+            self.chat,
+            files,
+            max_length,
+            keeps_answers=keeps_answers,
+            reads_weights=self.backend.reads_weights,
+        )
+        self.digest = digests.current(self.limits.max_new_tokens)
+        # Without --max-new-tokens, the same command has another limit on the other kind of device.
+        self._other_limit = longest_answer(config, not self.backend.runs_on_cpu)
+        self._other_limit_digest = digests.current(self._other_limit)
+        # Every digest under which this command may have begun a file, the likeliest first.
+        self.resumable_digests = [self.digest, self._other_limit_digest, digests.format_1()]
 
     def write(self, out: Path) -> Regeneration:
-        ledger = RecordLedger(self.files)
-        total = sum(1 for path in self.files for _ in read_records(path, self.columns))
-        with open_answers(out, self.digest) as output:
+        """Add the rows that `out` lacks, and put them all in order."""
+        tally = _Tally(self.files)
+        num_records = sum(1 for _ in self._records())
+        with open_answers(out, self.digest, self.resumable_digests) as output:
             if output.offsets:
-                log.info(f"{out} already has {len(output.offsets):,} of {total:,} records.")
-            advance(_TASK, len(output.offsets), total)
-            with closing(self._answer(self._missing(output, ledger))) as finished:
-                for dialogue in finished:
-                    if dialogue.fault:
-                        ledger.drop(dialogue.file, dialogue.line, dialogue.fault)
-                    else:
-                        output.add(dialogue.number, dialogue.result().to_record())
-                        ledger.keep(dialogue.file)
-                    if ledger.records < total:
-                        advance(_TASK, max(ledger.records, len(output.offsets)), total)
+                log.info(f"{out} already has {len(output.offsets):,} of {num_records:,} records.")
+            self._keep_earlier_limit(output)
+            self._answer_missing(output, tally, num_records)
             output.finish()
-        if ledger.dropped[FAILED] > ledger.kept:
-            raise RunError(f"Most records have no answer. {ledger.describe_dropped()}.")
-        ledger.close()
-        advance(_TASK, total, total)
-        dropped = dict(ledger.dropped.most_common())
+        tally.check_most_are_answered(len(output.offsets))
+        tally.data.close()
+        advance(_PROGRESS_LABEL, num_records, num_records)
         return Regeneration(
-            out, total, ledger.kept, dropped, ledger.dropped_at(), output.num_cut, output.num_without_ids
+            out=out,
+            records=num_records,
+            kept=num_records - tally.num_dropped(),
+            dropped=tally.dropped(),
+            dropped_at=tally.dropped_at(),
+            cut=output.num_cut,
+            without_token_ids=output.num_without_ids,
         )
 
-    def _answer(self, dialogues: Iterator[Dialogue]) -> Generator[Dialogue, None, None]:
-        if self.config.server:
-            return answer_remotely(dialogues, self.config, self.chat, self.limits)
-        return answer_locally(dialogues, self.config, self.source, self.chat, self.limits)
+    def _keep_earlier_limit(self, output: AnswerFile) -> None:
+        """Have a file that was begun under the other device's default length go on under that one."""
+        if self._other_limit_digest == self.digest or self._other_limit_digest not in output.jobs_found:
+            return
+        log.warning(
+            f"{output.path} was begun with --max-new-tokens {self._other_limit}, and keeps that limit. "
+            f"For this device's default of {self.limits.max_new_tokens}, choose another --out."
+        )
+        self.limits = replace(self.limits, max_new_tokens=self._other_limit)
+        self.digest = self._other_limit_digest
+        output.job = self.digest
+
+    def _answer_missing(self, output: AnswerFile, tally: _Tally, num_records: int) -> None:
+        """Have the backend answer the records that have no row, and write each as it arrives."""
+        advance(_PROGRESS_LABEL, len(output.offsets), num_records)
+        missing = self._missing(output, tally.data)
+        with closing(self.backend.answer(missing, self.limits, output.server_model)) as finished:
+            for dialogue in finished:
+                if dialogue.fault is None:
+                    output.add(dialogue.number, dialogue.result().to_record(), dialogue.server_model)
+                else:
+                    tally.unanswered.drop(dialogue.file, dialogue.line, dialogue.fault)
+                    if tally.unanswered.records >= _UNANSWERED_BEFORE_JUDGING:
+                        tally.check_most_are_answered(len(output.offsets))
+                num_done = len(output.offsets) + tally.num_dropped()
+                if num_done < num_records:
+                    advance(_PROGRESS_LABEL, num_done, num_records)
 
     def _missing(self, output: AnswerFile, ledger: RecordLedger) -> Iterator[Dialogue]:
-        """The dialogues still to be answered. Every other record is settled on the way."""
-        numbers = count()
-        for file, path in enumerate(self.files):
-            for (line, value), number in zip(read_records(path, self.columns), numbers, strict=False):
-                try:
-                    content = None if number in output.offsets else self._start(value, number, file, line)
-                except Unusable as fault:
-                    ledger.drop(file, line, fault)
-                    continue
-                if isinstance(content, Dialogue):
-                    yield content
-                    continue
-                if content:
-                    output.add(number, content.to_record())
-                ledger.keep(file)
+        """The dialogues still to be answered. Every other record is copied or dropped on the way."""
+        for record in self._records():
+            if record.number in output.offsets:
+                ledger.keep(record.file)
+                continue
+            try:
+                content = self._read(record)
+            except Unusable as fault:
+                ledger.drop(record.file, record.line, fault)
+                continue
+            ledger.keep(record.file)
+            if isinstance(content, Dialogue):
+                yield content
+            else:
+                output.add(record.number, content.to_record())
 
-    def _start(self, value: Any, number: int = 0, file: int = 0, line: int = 0) -> Dialogue | Conversation | Document:
-        content, _ = recognise(value, self.columns)
-        if self.keeps_answers and (isinstance(content, Document) or not content.is_unanswered()):
-            return content
+    def _records(self) -> Iterator[_Record]:
+        number = 0
+        for file, path in enumerate(self.files):
+            for line, value in read_records(path, self.columns):
+                yield _Record(value, number, file, line)
+                number += 1
+
+    def _read(self, record: _Record) -> Dialogue | Conversation | Document:
+        """A dialogue at its first prompt, or else what is to be copied as it is. Raises `Unusable`."""
+        content, _ = recognise(record.value, self.columns)
         if isinstance(content, Document):
+            if self.keeps_answers:
+                return content
             raise Unusable("token ids, where a prompt is needed")
+        if self.keeps_answers and not content.is_unanswered():
+            return content
         # The row carries the options that it was answered under, so it is trained under them too.
-        dialogue = Dialogue(number, file, line, replace(content, options=self.chat.options | content.options))
+        conversation = replace(content, options=self.chat.options | content.options)
+        dialogue = Dialogue(record.number, record.file, record.line, conversation)
         dialogue.advance(self.chat, self.limits)
         return dialogue

@@ -22,45 +22,56 @@ def check_data(config: TrainConfig) -> None:
     check_inputs(config.data)
     out = Path(config.out).expanduser().resolve()
     for name in config.data:
-        if Path(name).expanduser().resolve() in (out, *out.parents):
+        if out.is_relative_to(Path(name).expanduser().resolve()):
             raise InputError(f"The run's own files would be read as part of --data {name}. Put --out somewhere else.")
 
 
 def repeatable_data(config: TrainConfig) -> tuple[str, ...]:
     """`--data` as it can be given again from any working folder."""
-    return tuple(name if is_dataset(name) else str(Path(name).expanduser().absolute()) for name in config.data)
+    names = []
+    for name in config.data:
+        if is_dataset(name):
+            names.append(name)
+        else:
+            names.append(str(Path(name).expanduser().absolute()))
+    return tuple(names)
 
 
 def gather_documents(config: TrainConfig, source: Source, max_length: int, folder: RunFolder) -> Prepared:
-    """The store is a folder in `folder.documents`. One process calls this."""
-    files, chat = find_files(config.data), source.chat.with_options(config.template_variables())
-    given = None
+    """Make or find the run's store of documents, a folder in `folder.documents`. Only one process may call this."""
+    files = find_files(config.data)
+    chat = source.chat.with_options(config.template_variables())
+    as_given = None
     if not config.regenerate:
-        columns, earlier = Columns(config.prompt_column, config.answer_column), set(folder.documents.glob("*"))
-        given = prepare(files, Tokeniser(chat, columns, max_length), folder.documents)
-        if not given.totals["unanswered"]:
-            given.log_counts(max_length)
-            return given
+        columns = Columns(config.prompt_column, config.answer_column)
+        earlier_stores = set(folder.documents.glob("*"))
+        as_given = prepare(files, Tokeniser(chat, columns, max_length), folder.documents)
+        num_unanswered = as_given.totals["unanswered"]
+        if not num_unanswered:
+            as_given.log_counts(max_length)
+            return as_given
         log.info(
-            f"{given.totals['unanswered']:,} prompts have no answer, so the target's own are used. "
-            f"Columns: {'; '.join(given.layouts)}."
+            f"{num_unanswered:,} prompts have no answer, so the target's own are used. "
+            f"Columns: {'; '.join(as_given.layouts)}."
         )
-        if given.folder not in earlier:
-            shutil.rmtree(given.folder)
-    answers = _answers(config, source, files, max_length, folder)
+        if as_given.folder not in earlier_stores:  # this call made it, and nothing will read it
+            shutil.rmtree(as_given.folder)
+    answers = _find_or_write_answers(config, source, files, max_length, folder)
     prepared = prepare([answers], Tokeniser(chat, Columns(), max_length), folder.documents)
-    # The first ledger has the lines of the user's own files.
-    prepared = replace(prepared, ledger=(given or prepared).ledger)
+    if as_given is not None:
+        prepared = replace(prepared, ledger=as_given.ledger)  # it has the lines of the user's own files
     prepared.log_counts(max_length)
     return prepared
 
 
-def _answers(config: TrainConfig, source: Source, files: list[Path], max_length: int, folder: RunFolder) -> Path:
-    """A file that takes its name only when it is whole, and is never added to after that."""
-    shared = {declared.name: getattr(config, declared.name) for declared in fields(AnswerOptions)}
-    settings = RegenerateConfig(**shared, out=config.out)
+def _find_or_write_answers(
+    config: TrainConfig, source: Source, files: list[Path], max_length: int, folder: RunFolder
+) -> Path:
+    """The run's answers/DIGEST.jsonl. It takes that name only when it is whole, and is never added to after that."""
+    shared_options = {option.name: getattr(config, option.name) for option in fields(AnswerOptions)}
+    settings = RegenerateConfig(**shared_options, out=config.out)
     task = Task(settings, source, files, max_length, keeps_answers=not config.regenerate)
-    path = folder.path / "answers" / f"{task.digest}.jsonl"
+    path = _answers_path(task, folder)
     if path.exists():
         return path
     if folder.has_results():
@@ -69,8 +80,21 @@ def _answers(config: TrainConfig, source: Source, files: list[Path], max_length:
             f"Repeat it with --config {folder.config}, or start a new one with another --out."
         )
     result = task.write(unfinished(path))
-    for reason, count in result.dropped.items() if config.regenerate else ():
-        log.warning(f"Dropped {count:,} records: {reason}. The first is {result.dropped_at[reason][0]}.")
+    if config.regenerate:  # otherwise the ledger of the user's own files reports them
+        for reason, count in result.dropped.items():
+            log.warning(f"Dropped {count:,} records: {reason}. The first is {result.dropped_at[reason][0]}.")
     if result.cut:
         log.info(f"{result.cut:,} of {result.kept:,} answers were cut at --max-new-tokens or --max-length.")
     return unfinished(path).rename(path)
+
+
+def _answers_path(task: Task, folder: RunFolder) -> Path:
+    """The path of the task's finished file if there is one, or else of a half-written one, or else of a new one."""
+    candidates = [folder.path / "answers" / f"{digest}.jsonl" for digest in task.resumable_digests]
+    for path in candidates:
+        if path.exists():
+            return path
+    for path in candidates:
+        if unfinished(path).exists():
+            return path
+    return candidates[0]
