@@ -1,0 +1,104 @@
+"""The public interface is pinned, so that a change to it is a decision.
+
+released_surface.json is what the first release offered, and never changes. ADDED lists what has come since.
+"""
+
+import dataclasses
+import inspect
+import json
+import re
+import typing
+from pathlib import Path
+
+import pytest
+
+from draftline import api, cli, config, errors
+
+RELEASED = Path(__file__).with_name("released_surface.json")
+
+# Section to the names that later releases added to it.
+ADDED = {}
+
+
+def describe_options(command):
+    """Each option of a command, with its default and its choices."""
+    options = {}
+    for declared in dataclasses.fields(cli.COMMANDS[command]):
+        default = "required" if declared.default is dataclasses.MISSING else declared.default
+        options[declared.name] = {"default": default, "accepts": sorted(accepted_values(declared.type))}
+    return options
+
+
+def accepted_values(kind):
+    if typing.get_origin(kind) is typing.Literal:
+        return set(typing.get_args(kind))
+    if typing.get_origin(kind) is tuple:
+        return {f"list of {typing.get_args(kind)[0].__name__}"}
+    if typing.get_args(kind):
+        return set().union(*map(accepted_values, typing.get_args(kind)))
+    return {kind.__name__}
+
+
+def result_keys(kind, prefix=""):
+    """The JSON keys of a result, with those of nested records as dotted paths."""
+    if not dataclasses.is_dataclass(kind):
+        return [key for inner in typing.get_args(kind) for key in result_keys(inner, prefix)]
+    keys = []
+    for name, hint in typing.get_type_hints(kind).items():
+        keys += [prefix + name, *result_keys(hint, f"{prefix}{name}.")]
+    return keys
+
+
+def flags(command):
+    commands = cli._make_parser()._subparsers._group_actions[0].choices
+    return set(re.findall(r"\[(--[a-z][a-z-]*)|\| (--[a-z-]+)", commands[command].format_usage()))
+
+
+def describe_surface():
+    surface = {"commands": {name: kind.__name__ for name, kind in cli.COMMANDS.items()}, "api": {}}
+    for command in cli.COMMANDS:
+        surface[f"options of {command}"] = describe_options(command)
+        surface[f"flags of {command}"] = dict.fromkeys(sorted("".join(pair) for pair in flags(command)))
+    for name in api.__all__:
+        value = getattr(api, name)
+        surface["api"][name] = "class" if inspect.isclass(value) else list(inspect.signature(value).parameters)
+        if inspect.isclass(value):
+            surface[f"keys of {name}"] = dict.fromkeys(result_keys(value))
+    surface["config"] = {
+        name: None
+        for name, value in vars(config).items()
+        if not name.startswith("_") and getattr(value, "__module__", None) == config.__name__
+    }
+    surface["errors"] = {
+        name: [base.__name__ for base in value.__mro__] if inspect.isclass(value) else None
+        for name, value in vars(errors).items()
+        if not name.startswith("_")
+    }
+    surface["cli"] = {"main": list(inspect.signature(cli.main).parameters)}
+    return json.loads(json.dumps(surface))
+
+
+@pytest.fixture(scope="module")
+def released():
+    return json.loads(RELEASED.read_text())
+
+
+def test_all_that_was_released_is_unchanged(released):
+    present = describe_surface()
+    for section, entries in released.items():
+        for name, was in entries.items():
+            now = present[section][name]
+            if section.startswith("options"):
+                assert now["default"] == was["default"], (section, name)
+                assert set(now["accepts"]) >= set(was["accepts"]), (section, name)
+            else:
+                assert now == was, (section, name)
+
+
+def test_every_addition_is_listed(released):
+    added = {}
+    for section, entries in describe_surface().items():
+        names = entries.keys() - released.get(section, {}).keys()
+        if names and not section.startswith("flags"):  # flags follow from the options
+            added[section] = names
+    assert added == ADDED
