@@ -1,7 +1,8 @@
 import pytest
 
-from draftline.config import InspectConfig, RegenerateConfig, TrainConfig, read_toml, to_toml
+from draftline.config import GPU_NAMES, InspectConfig, RegenerateConfig, TrainConfig, read_toml, to_toml
 from draftline.errors import InputError
+from draftline.system.gpus import GPUS
 
 NEEDED = {"target": "model", "data": "data.jsonl", "out": "run"}
 
@@ -33,3 +34,7 @@ def test_a_config_is_read_back_from_its_toml(tmp_path):
     config = TrainConfig(**NEEDED, template_options=['a="é"', "b=1"], prompt_column="Frage", regenerate=True, epochs=2)
     (tmp_path / "config.toml").write_text(to_toml(config), encoding="utf-8")
     assert TrainConfig(**read_toml(tmp_path / "config.toml", TrainConfig)) == config
+
+
+def test_every_gpu_that_can_be_named_has_its_figures():
+    assert tuple(GPUS) == GPU_NAMES

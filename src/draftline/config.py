@@ -20,30 +20,34 @@ GPU_NAMES = ("a100-40gb", "a100", "h100", "h200", "b200", "l40s", "4090", "5090"
 
 
 def option(help: str, default: Any = MISSING, *, least: float | None = None, metavar: str | None = None) -> Any:
+    """Declare an option: its help text, its default, its smallest value and its placeholder in --help."""
     return field(default=default, metadata={"help": help, "least": least, "metavar": metavar})
 
 
 def flag(name: str) -> str:
+    """Return the command line's flag for an option."""
     return "--" + name.replace("_", "-")
 
 
 def value_type(declared: Field[Any]) -> Any:
-    """The declared type of an option, without its `| None`."""
+    """Return the declared type of an option, without its `| None`."""
     if typing.get_origin(declared.type) in (types.UnionType, typing.Union):
         return typing.get_args(declared.type)[0]
     return declared.type
 
 
 def _checked(declared: Field[Any], value: Any) -> Any:
+    """Return `value` in the option's declared type, or refuse it."""
     kind = value_type(declared)
     if value is None and declared.default is None:
         return None
     if typing.get_origin(kind) is not tuple:
         return _checked_item(declared, kind, value)
-    items = value if isinstance(value, list | tuple) else [value]
-    if not items:
+    if not isinstance(value, list | tuple):
+        value = [value]
+    if not value:
         raise InputError(f"{flag(declared.name)} cannot be empty. Give one or more values.")
-    return tuple(_checked_item(declared, typing.get_args(kind)[0], item) for item in items)
+    return tuple(_checked_item(declared, typing.get_args(kind)[0], item) for item in value)
 
 
 def _checked_item(declared: Field[Any], kind: Any, value: Any) -> Any:
@@ -76,6 +80,8 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class TargetOptions(Options):
+    """The options of every command that has a target."""
+
     target: str = option("the model to speed up: a Hugging Face name or a folder", metavar="MODEL")
     device: Literal["cpu", "cuda"] | None = option("where to compute (default: cuda if there is a GPU)", None)
     trust_remote_code: bool = option("run model code that comes with the target", False)
@@ -83,6 +89,8 @@ class TargetOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class PromptOptions(TargetOptions):
+    """The options of every command that reads prompts."""
+
     prompt_column: str | None = option("the column of prompts or messages (default: by name)", None, metavar="NAME")
     template_options: tuple[str, ...] | None = option(
         "variables for the chat template, as it will be served: enable_thinking=false", None, metavar="KEY=VALUE"
@@ -93,14 +101,16 @@ class PromptOptions(TargetOptions):
         self.template_variables()
 
     def template_variables(self) -> dict[str, Any]:
-        """A value is JSON, with `True` and `False` allowed too, or else it is text."""
+        """Parse --template-options. A value is JSON, with `True` and `False` allowed too, or else it is text."""
         variables = {}
         for entry in self.template_options or ():
             name, equals, value = entry.partition("=")
             if not equals or not name.isidentifier():
                 raise InputError(f"--template-options cannot be {entry!r}. Give KEY=VALUE: enable_thinking=false.")
+            if value.lower() in ("true", "false"):
+                value = value.lower()
             try:
-                variables[name] = json.loads(value.lower() if value.lower() in ("true", "false") else value)
+                variables[name] = json.loads(value)
             except ValueError:
                 variables[name] = value
         return variables
@@ -108,6 +118,8 @@ class PromptOptions(TargetOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(PromptOptions):
+    """The options of every command that reads training data."""
+
     data: tuple[str, ...] = option(
         "conversations or prompts: JSONL, JSON, Parquet, CSV, TSV or text files, folders, or Hugging Face datasets",
         metavar="FILE",
@@ -115,11 +127,14 @@ class DataOptions(PromptOptions):
     answer_column: str | None = option("the column of answers (default: by name)", None, metavar="NAME")
 
 
-_LONGEST_ANSWER, _LONGEST_CPU_ANSWER = 4096, 256
+_LONGEST_ANSWER = 4096
+_LONGEST_CPU_ANSWER = 256
 
 
 @dataclass(frozen=True, kw_only=True)
 class AnswerOptions(DataOptions):
+    """The options of every command that may have the target write answers."""
+
     max_new_tokens: int | None = option(
         f"longest answer that the target writes (default: {_LONGEST_ANSWER}, or {_LONGEST_CPU_ANSWER} on a CPU)",
         None,
@@ -128,7 +143,9 @@ class AnswerOptions(DataOptions):
 
 
 def longest_answer(options: AnswerOptions, on_cpu: bool) -> int:
-    return options.max_new_tokens or (_LONGEST_CPU_ANSWER if on_cpu else _LONGEST_ANSWER)
+    """Return --max-new-tokens, or its default for the device."""
+    default = _LONGEST_CPU_ANSWER if on_cpu else _LONGEST_ANSWER
+    return options.max_new_tokens or default
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,9 +187,9 @@ class TrainConfig(AnswerOptions):
 
     steps: int | None = option("optimizer updates (default: as many as --epochs takes)", None, least=1)
     epochs: float | None = option("passes over the data, in place of --steps (default: 3)", None, least=0.001)
-    seed: int = option("decides start values, batches and anchors", 0, least=0)
+    seed: int = option("decides initial weights, batches and anchors", 0, least=0)
     learning_rate: float | None = option(
-        "the peak rate (default: by the target's width, and lower with --init-from)", None, least=0
+        "the peak learning rate (default: by the target's width, and lower with --init-from)", None, least=0
     )
     token_budget: int | None = option("tokens in a batch (default: by target and device)", None, least=8)
     anchors: int | None = option("blocks trained in a batch (default: by the token budget)", None, least=1)
@@ -203,7 +220,7 @@ class TrainConfig(AnswerOptions):
     )
 
     precision: Literal["fp32", "bf16", "fp8"] | None = option(
-        "the drafter's number format (default: bf16 on a GPU, fp32 on a CPU)", None
+        "the drafter's precision (default: bf16 on a GPU, fp32 on a CPU)", None
     )
     target_precision: Literal["fp32", "bf16", "fp8"] | None = option(
         "the target's (default: fp8 for an FP8 checkpoint, fp32 with --precision fp32, otherwise bf16)", None
@@ -247,7 +264,7 @@ class PlanConfig(TrainConfig):
         super().__post_init__()
         if self.card and self.card.lower() not in GPU_NAMES:
             raise InputError(
-                f"--card cannot be {self.card!r}. Choose from {', '.join(GPU_NAMES)}, or plan on that card."
+                f"--card cannot be {self.card!r}. Choose from {', '.join(GPU_NAMES)}, or plan on that GPU."
             )
         if self.device == "cpu" and (self.card or self.gpus):
             raise InputError("--card and --gpus plan for GPUs. Leave them out, or --device cpu.")
@@ -266,7 +283,7 @@ class EvalConfig(PromptOptions):
     temperature: float = option("0 decodes greedily; above 0 samples", 0.0, least=0)
     seed: int = option("decides the samples", 0, least=0)
     precision: Literal["fp32", "bf16"] | None = option(
-        "number format (default: bf16 on a GPU for targets over 4 GiB, otherwise fp32)", None
+        "precision of decoding (default: bf16 on a GPU for targets over 4 GiB, otherwise fp32)", None
     )
 
     server: str | None = option(
@@ -294,7 +311,7 @@ class DemoConfig(Options):
 
 
 def read_toml(path: Path, kind: type[Options]) -> dict[str, Any]:
-    """The options in a config file. Keys are flags without the leading dashes, with `-` or `_`."""
+    """Read the options in a config file. Keys are flags without the leading dashes, with `-` or `_`."""
     try:
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -312,7 +329,7 @@ def read_toml(path: Path, kind: type[Options]) -> dict[str, Any]:
 
 
 def to_toml(config: Options) -> str:
-    """The inverse of `read_toml`. Every value is a scalar or a list of strings, which TOML spells as JSON does."""
+    """Write what `read_toml` reads. Every value is a scalar or a list of strings, which TOML spells as JSON does."""
     values = {declared.name: getattr(config, declared.name) for declared in fields(config)}
     return "".join(
         f"{name} = {json.dumps(value, ensure_ascii=False)}\n" for name, value in values.items() if value is not None

@@ -6,10 +6,12 @@ class InputError(ValueError):
 
 
 class RunError(RuntimeError):
-    """A run failed for a reason that is already put into words. Exit status 1."""
+    """A run failed for a reason that the message states. Exit status 1."""
 
 
 class PreflightError(RunError):
+    """A check before training found that the features or the export would be wrong. Exit status 1."""
+
     def __init__(self, check: str, finding: str) -> None:
         super().__init__(
             f'The preflight check "{check}" failed: {finding}. A drafter trained like this would serve badly. '
@@ -26,6 +28,9 @@ class Stopped(KeyboardInterrupt):
 
 
 def exit_status(error: BaseException) -> int:
+    """Return the status with which the command line ends after `error`."""
     if isinstance(error, KeyboardInterrupt):
         return 128 + getattr(error, "signal_number", 2)
-    return 2 if isinstance(error, InputError) else 1
+    if isinstance(error, InputError):
+        return 2
+    return 1

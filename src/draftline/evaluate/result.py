@@ -8,7 +8,7 @@ from draftline.evaluate.served import Served
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    """The figures at the top are those of the first of `drafters` or, without any, of the first of `served`."""
+    """The result of `eval`. Its single figures are those of the first of `drafters` or, without any, of `served`."""
 
     acceptance_length: float | None = None  # servers do not tell theirs
     speedup: float

@@ -19,20 +19,23 @@ from draftline.system.hardware import usable
 from draftline.system.progress import log
 from draftline.target.source import Source
 
-_CONTEXT_BYTES = 700 << 20  # CUDA's own, in each process
-_WORTH_A_SPLIT = 1.05
+_CUDA_CONTEXT_BYTES = 700 << 20  # in each process
+_MIN_GAIN_OF_A_SPLIT = 1.05  # any error in the forecast leaves one of a split's roles waiting
 _SAFE_LOAD = 0.95
-_WORTH_A_TRY = 1.1  # the forecast is not exact enough to refuse a load below this
+_MAX_LOAD_TO_TRY = 1.1  # the forecast is not exact enough to refuse a load below this
+_GIB = 2**30
 
 
 class Cluster(NamedTuple):
-    card: DeviceSpec
+    """The devices that a run may use, all of one kind."""
+
+    device: DeviceSpec
     num_devices: int
     devices_per_node: int
     network: float = 50e9  # bytes a second in and out of a node
 
 
-class Batches(NamedTuple):
+class BatchStats(NamedTuple):
     """What the data makes of a batch, on average."""
 
     num_anchors: float
@@ -42,12 +45,12 @@ class Batches(NamedTuple):
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes are one rank's. Colocated, `drafter_bytes` holds the target too."""
+    """The memory and step time of one layout. Bytes are one rank's; colocated, `drafter_bytes` holds the target too."""
 
     layout: Layout
     target_bytes: int
     drafter_bytes: int
-    load: float  # the least share of its memory that the fullest device can do with
+    load: float  # the smallest share of its memory that the fullest device can do with
     batches_per_step: int
     step_seconds: float
 
@@ -61,6 +64,8 @@ class Estimate:
 
 
 class Estimator:
+    """Estimates the layouts of one run on one cluster."""
+
     def __init__(
         self,
         config: TrainConfig,
@@ -68,119 +73,168 @@ class Estimator:
         recipe: Recipe,
         spec: DrafterSpec,
         cluster: Cluster,
-        batches: Batches | None = None,
+        batches: BatchStats | None = None,
     ) -> None:
-        """`config` has its number formats settled. Before the data is read, `batches` are guessed."""
-        self.config, self.cluster, needs_teacher = config, cluster, recipe.loss_options.needs_teacher
-        self.shape = StepShape(spec, recipe.token_budget, recipe.anchors, str(config.precision), needs_teacher)
-        self.drafter = DrafterCost(self.shape, recipe.optimizer, cluster.card)
+        """`config` must have its precisions filled in. Before the data is read, `batches` are guessed."""
+        self.config = config
+        self.recipe = recipe
+        self.cluster = cluster
+        self.batches = batches or BatchStats(recipe.anchors, context=recipe.max_length / 4, longest_document=0)
+
+        needs_teacher = recipe.loss_options.needs_teacher
         last_tap = spec.num_target_layers - 1 if needs_teacher else max(spec.taps)
-        self.target = TargetCost(source, last_tap, str(config.target_precision), cluster.card)
-        self.recipe, self.batches = recipe, batches or Batches(recipe.anchors, recipe.max_length / 4, 0)
+        self.shape = StepShape(spec, recipe.token_budget, recipe.anchors, str(config.precision), needs_teacher)
+        self.drafter = DrafterCost(self.shape, recipe.optimizer, cluster.device)
+        self.target = TargetCost(source, last_tap, str(config.target_precision), cluster.device)
 
     def estimate(self, layout: Layout) -> Estimate:
-        shape, card, batches = self.shape, self.cluster.card, self.batches
-        passing = shape.target_activation_bytes(batches.longest_document)
-        target, drafter = self.target.resident_bytes + passing, self.drafter.resident_bytes(layout.num_drafters)
-        if layout.num_targets:
-            target += layout.round_size // layout.num_targets * shape.feature_bytes
-            drafter += layout.round_size // layout.num_drafters * shape.feature_bytes
-        else:
-            target, drafter = 0, drafter + target
-        room = card.memory - _CONTEXT_BYTES
-        memory_plan = shape.choose_memory_plan(usable(room - drafter), self.config.gradient_checkpointing)
-        least = drafter + shape.activation_bytes(shape.choose_memory_plan(0, self.config.gradient_checkpointing))
-        drafter += shape.activation_bytes(memory_plan)
-        if card.is_gpu:
-            load = max(target, least) / room
-        else:  # the ranks of a node share its memory
-            total = target * layout.num_targets + least * layout.num_drafters
-            load = total * min(1, self.cluster.devices_per_node / layout.size) / card.memory
-        count = self.recipe.batches_per_step or layout.num_drafters
-        seconds = self._step_seconds(
-            layout, count, self.drafter.batch_seconds(memory_plan, batches.num_anchors, batches.context)
-        )
-        return Estimate(layout, target, drafter, load, count, seconds)
+        """Estimate one layout, with the drafter taking the memory that it would really take."""
+        shape = self.shape
+        target_bytes, resident_bytes = self._fixed_bytes(layout)
+        room = self.cluster.device.memory - _CUDA_CONTEXT_BYTES
+        chosen_plan = shape.choose_memory_plan(usable(room - resident_bytes), self.config.gradient_checkpointing)
+        smallest_plan = shape.choose_memory_plan(0, self.config.gradient_checkpointing)
+        min_drafter_bytes = resident_bytes + shape.activation_bytes(smallest_plan)
 
-    def _step_seconds(self, layout: Layout, num_batches: int, drafting: float) -> float:
+        batches_per_step = self.recipe.batches_per_step or layout.num_drafters
+        drafter_seconds = self.drafter.batch_seconds(chosen_plan, self.batches.num_anchors, self.batches.context)
+        return Estimate(
+            layout=layout,
+            target_bytes=target_bytes,
+            drafter_bytes=resident_bytes + shape.activation_bytes(chosen_plan),
+            load=self._load(layout, target_bytes, min_drafter_bytes),
+            batches_per_step=batches_per_step,
+            step_seconds=self._step_seconds(layout, batches_per_step, drafter_seconds),
+        )
+
+    def _fixed_bytes(self, layout: Layout) -> tuple[int, int]:
+        """All that a target rank holds, and all that a drafter rank holds except the drafter's activations."""
+        target = self.target.resident_bytes + self.shape.target_activation_bytes(self.batches.longest_document)
+        drafter = self.drafter.resident_bytes(layout.num_drafters)
+        if not layout.num_targets:
+            return 0, drafter + target
+        target += layout.round_size // layout.num_targets * self.shape.feature_bytes
+        drafter += layout.round_size // layout.num_drafters * self.shape.feature_bytes
+        return target, drafter
+
+    def _load(self, layout: Layout, target_bytes: int, drafter_bytes: int) -> float:
+        device = self.cluster.device
+        if device.is_gpu:
+            return max(target_bytes, drafter_bytes) / (device.memory - _CUDA_CONTEXT_BYTES)
+        # On a CPU, the ranks of a node share its memory.
+        total = target_bytes * layout.num_targets + drafter_bytes * layout.num_drafters
+        share_on_one_node = min(1, self.cluster.devices_per_node / layout.size)
+        return total * share_on_one_node / device.memory
+
+    def _step_seconds(self, layout: Layout, num_batches: int, drafter_seconds: float) -> float:
         """Nothing is hidden behind a transfer: ranks wait for features, gradients and weights."""
-        cluster, num_targets, num_drafters = self.cluster, layout.num_targets, layout.num_drafters
-        featuring = self.target.batch_seconds(self.shape.token_budget, self.batches.context)
-        turns, per_node = math.ceil(num_batches / num_drafters), cluster.devices_per_node
-        rest = self.drafter.update_seconds(num_drafters)
-        if num_drafters > 1:
-            is_spread = layout.main_rank // per_node != (layout.size - 1) // per_node
-            rest += self.drafter.exchanged_bytes / min(cluster.card.link, cluster.network if is_spread else math.inf)
-        if not num_targets:
-            return turns * (featuring + drafting) + rest
-        fewest, link = min(num_targets, num_drafters), cluster.card.link
-        if layout.size > per_node:  # a role's ranks sit together, and share their node's network
-            link = min(link, cluster.network / min(per_node, fewest))
-        sending = num_batches / fewest * self.shape.feature_bytes / link
-        return max(num_batches / num_targets * featuring, turns * drafting + rest) + sending
+        target_seconds = self.target.batch_seconds(self.shape.token_budget, self.batches.context)
+        batches_per_drafter = math.ceil(num_batches / layout.num_drafters)
+        update_seconds = self._update_seconds(layout)
+        if not layout.num_targets:
+            return batches_per_drafter * (target_seconds + drafter_seconds) + update_seconds
+        targets_busy = num_batches / layout.num_targets * target_seconds
+        drafters_busy = batches_per_drafter * drafter_seconds + update_seconds
+        return max(targets_busy, drafters_busy) + self._feature_transfer_seconds(layout, num_batches)
+
+    def _update_seconds(self, layout: Layout) -> float:
+        """The optimizer's update, with the exchange of gradients and weights."""
+        seconds = self.drafter.update_seconds(layout.num_drafters)
+        if layout.num_drafters == 1:
+            return seconds
+        link = self.cluster.device.link
+        first_node = layout.main_rank // self.cluster.devices_per_node
+        last_node = (layout.size - 1) // self.cluster.devices_per_node
+        if first_node != last_node:
+            link = min(link, self.cluster.network)
+        return seconds + self.drafter.exchanged_bytes / link
+
+    def _feature_transfer_seconds(self, layout: Layout, num_batches: int) -> float:
+        """The role with fewer ranks has fewer links to move the features through."""
+        num_links = min(layout.num_targets, layout.num_drafters)
+        link = self.cluster.device.link
+        if layout.size > self.cluster.devices_per_node:  # a role's ranks sit together, and share their node's network
+            link = min(link, self.cluster.network / min(self.cluster.devices_per_node, num_links))
+        return num_batches / num_links * self.shape.feature_bytes / link
 
     def all_layouts(self, size: int) -> list[Estimate]:
-        """The colocated one, and each split."""
-        return [self.estimate(Layout(count, size - count)) for count in range(size)]
+        """Estimate the colocated layout of `size` ranks, and each split."""
+        return [self.estimate(Layout(num_targets, size - num_targets)) for num_targets in range(size)]
 
     def candidates(self) -> list[Estimate]:
-        """Those that the user's rank counts leave open."""
-        config, size = self.config, self.cluster.num_devices
-        if config.target_ranks is None and config.drafter_ranks is None and self.cluster.card.is_gpu:
-            return self.all_layouts(size)
+        """Estimate the layouts that the user's rank counts leave open."""
+        config = self.config
+        if config.target_ranks is None and config.drafter_ranks is None and self.cluster.device.is_gpu:
+            return self.all_layouts(self.cluster.num_devices)
         num_targets = config.target_ranks or 0
-        return [self.estimate(Layout(num_targets, config.drafter_ranks or max(1, size - num_targets)))]
+        num_drafters = config.drafter_ranks or max(1, self.cluster.num_devices - num_targets)
+        return [self.estimate(Layout(num_targets, num_drafters))]
 
     def shortfall(self, estimates: list[Estimate]) -> str:
-        """Words for when none of them fits."""
-        card, best = self.cluster.card, min(estimates, key=lambda one: one.load)
-        role = "a target rank" if best.target_bytes > best.drafter_bytes else "a drafter rank"
-        role = role if best.layout.num_targets else "the target and the drafter together"
-        remedies = []
-        if self.config.target_precision != "fp8" and "fp8" in card.tflops and self.target.has_fast_path:
-            remedies.append("--target-precision fp8")
-        if self.target.resident_bytes < card.memory:
-            remedies += ["GPUs of the target's own (--target-ranks)"] * (card.is_gpu and not best.layout.num_targets)
-            remedies.append("lower --layers or --token-budget")
-        remedies.append("a device with more memory" if card.is_gpu else "fewer ranks, or more memory")
-        need = max(best.target_bytes, best.drafter_bytes) / 2**30
+        """Say what is missing, and what to try, when none of the estimates fits."""
+        nearest = min(estimates, key=lambda estimate: estimate.load)
+        if not nearest.layout.num_targets:
+            role = "the target and the drafter together"
+        elif nearest.target_bytes > nearest.drafter_bytes:
+            role = "a target rank"
+        else:
+            role = "a drafter rank"
+        needed_gib = max(nearest.target_bytes, nearest.drafter_bytes) / _GIB
         return (
-            f"The run does not fit: {role} would need {need:.1f} GiB, and the run {best.load:.0%} of the memory of "
-            f"{card.name}. Try {', or '.join(remedies)}."
+            f"The run does not fit: {role} would need {needed_gib:.1f} GiB, and the run {nearest.load:.0%} of the "
+            f"memory of {self.cluster.device.name}. Try {', or '.join(self._remedies(nearest))}."
         )
 
+    def _remedies(self, nearest: Estimate) -> list[str]:
+        device = self.cluster.device
+        remedies = []
+        if self.config.target_precision != "fp8" and "fp8" in device.tflops and self.target.has_fast_path:
+            remedies.append("--target-precision fp8")
+        if self.target.resident_bytes < device.memory:
+            if device.is_gpu and not nearest.layout.num_targets:
+                remedies.append("GPUs of the target's own (--target-ranks)")
+            remedies.append("lower --layers or --token-budget")
+        if device.is_gpu:
+            remedies.append("a device with more memory")
+        else:
+            remedies.append("fewer ranks, or more memory")
+        return remedies
+
     def choose(self) -> Layout:
+        """Return the layout to train with, or refuse a run that clearly cannot fit."""
         estimates = self.candidates()
         if best := recommend(estimates):
             return best.layout
-        nearest = min(estimates, key=lambda one: one.load)
-        if nearest.load > _WORTH_A_TRY:
+        nearest = min(estimates, key=lambda estimate: estimate.load)
+        if nearest.load > _MAX_LOAD_TO_TRY:
             raise InputError(f"{self.shortfall(estimates)} `draftline plan` tries options without loading anything.")
         log.warning(f"The run may not fit: it is forecast to take {nearest.load:.0%} of the memory.")
         return nearest.layout
 
     def disk_bytes(self) -> dict[str, int]:
-        """At the most: each is written beside its forerunner."""
-        export = self.drafter.census.num_weights * self.shape.element_size
-        return {"checkpoints": (NUM_KEPT + 1) * self.drafter.checkpoint_bytes, "drafter": 2 * export}
+        """Return the most that checkpoints and exports take: each is written beside the one that it replaces."""
+        export_bytes = self.drafter.census.num_weights * self.shape.element_size
+        return {"checkpoints": (NUM_KEPT + 1) * self.drafter.checkpoint_bytes, "drafter": 2 * export_bytes}
 
     def check_disk(self, folder: Path) -> None:
-        """For a new run."""
-        free, disk = free_disk(folder), self.disk_bytes()
-        words = f"The run takes up to {sum(disk.values()) / 2**30:.1f} GiB, and {folder} has {free / 2**30:.1f} free."
-        if free < self.drafter.checkpoint_bytes + disk["drafter"] // 2:
-            raise InputError(f"{words} Not even one checkpoint fits. Make room, or choose another --out.")
-        if free < sum(disk.values()):
-            log.warning(words)
+        """Refuse a new run that could not save even once, and warn of one that may fill the disk later."""
+        free = free_disk(folder)
+        needed = self.disk_bytes()
+        total = sum(needed.values())
+        finding = f"The run takes up to {total / _GIB:.1f} GiB, and {folder} has {free / _GIB:.1f} free."
+        if free < self.drafter.checkpoint_bytes + needed["drafter"] // 2:
+            raise InputError(f"{finding} Not even one checkpoint fits. Make room, or choose another --out.")
+        if free < total:
+            log.warning(finding)
 
 
 def recommend(estimates: list[Estimate]) -> Estimate | None:
-    """The fastest that fits, safely if possible. A split must be clearly faster: any error leaves one role waiting."""
-    return max(
-        (one for one in estimates if one.fits),
-        key=lambda one: (
-            one.load < _SAFE_LOAD,
-            one.batches_per_second / _WORTH_A_SPLIT ** bool(one.layout.num_targets),
-        ),
-        default=None,
-    )
+    """Return the fastest layout that fits, preferring those that fit with room to spare."""
+
+    def merit(estimate: Estimate) -> tuple[bool, float]:
+        speed = estimate.batches_per_second
+        if estimate.layout.num_targets:
+            speed /= _MIN_GAIN_OF_A_SPLIT
+        return estimate.load < _SAFE_LOAD, speed
+
+    return max((estimate for estimate in estimates if estimate.fits), key=merit, default=None)

@@ -1,4 +1,4 @@
-"""Number formats and the attention kernel: what the device and the models allow, and the defaults."""
+"""Precisions and the attention kernel: their defaults, and what the device and the target allow."""
 
 from dataclasses import replace
 
@@ -11,28 +11,55 @@ from draftline.target.features import can_run_in_fp8
 from draftline.target.source import Source
 
 
-def with_hardware_defaults(config: TrainConfig, source: Source, card: DeviceSpec) -> TrainConfig:
-    has_fp8, has_triton = "fp8" in card.tflops, ("cuda" if card.is_gpu else "cpu") in DEVICES
-    precision = config.precision or ("bf16" if card.is_gpu and "bf16" in card.tflops else "fp32")
-    stays_fp8 = source.quantisation == "fp8" and has_fp8 and can_run_in_fp8(source)
-    target_precision = config.target_precision or ("fp32" if precision == "fp32" else "fp8" if stays_fp8 else "bf16")
-    attention = config.attention or ("triton" if has_triton and not config.eager else "sdpa")
+def with_hardware_defaults(config: TrainConfig, source: Source, device: DeviceSpec) -> TrainConfig:
+    """Fill in `precision`, `target_precision` and `attention`, and refuse a choice that cannot run."""
+    if config.precision is None:
+        has_fast_bf16 = device.is_gpu and "bf16" in device.tflops
+        config = replace(config, precision="bf16" if has_fast_bf16 else "fp32")
+    if config.target_precision is None:
+        config = _with_default_target_precision(config, source, device)
+    if config.attention is None:
+        uses_triton = _has_triton(device) and not config.eager
+        config = replace(config, attention="triton" if uses_triton else "sdpa")
 
-    for name, value in (("--precision", precision), ("--target-precision", target_precision)):
-        if value == "fp8" and not has_fp8:
-            raise InputError(f"{name} fp8 needs a GPU with FP8 (Ada, Hopper or later), not {card.name}. Use bf16.")
-        if value not in card.tflops:
-            raise InputError(f"{name} {value} needs an Ampere or later GPU, not {card.name}. Use fp32.")
-    if target_precision == "fp8" and not can_run_in_fp8(source):
+    _check_device_has("--precision", str(config.precision), device)
+    _check_device_has("--target-precision", str(config.target_precision), device)
+    if config.target_precision == "fp8" and not can_run_in_fp8(source):
         raise InputError(
             f"--target-precision fp8 is for dense Llama, Qwen3 and Qwen3.5 models of the usual make, and {source.name} "
             f"({source.text.model_type}) is not one. Use bf16."
         )
-    if precision == "fp8" and config.eager:
+    if config.precision == "fp8":
+        _check_fp8_drafter(config, source)
+    if config.attention != "sdpa" and not _has_triton(device):
+        raise InputError(f"--attention {config.attention} needs a GPU and Triton. Use sdpa.")
+    return config
+
+
+def _with_default_target_precision(config: TrainConfig, source: Source, device: DeviceSpec) -> TrainConfig:
+    if config.precision == "fp32":
+        return replace(config, target_precision="fp32")
+    if source.quantisation == "fp8" and "fp8" in device.tflops and can_run_in_fp8(source):
+        return replace(config, target_precision="fp8")
+    return replace(config, target_precision="bf16")
+
+
+def _has_triton(device: DeviceSpec) -> bool:
+    device_type = "cuda" if device.is_gpu else "cpu"
+    return device_type in DEVICES
+
+
+def _check_device_has(flag: str, precision: str, device: DeviceSpec) -> None:
+    if precision in device.tflops:
+        return
+    if precision == "fp8":
+        raise InputError(f"{flag} fp8 needs a GPU with FP8 (Ada, Hopper or later), not {device.name}. Use bf16.")
+    raise InputError(f"{flag} {precision} needs an Ampere or later GPU, not {device.name}. Use fp32.")
+
+
+def _check_fp8_drafter(config: TrainConfig, source: Source) -> None:
+    if config.eager:
         raise InputError("--eager is the plain reference, which has no FP8. Leave it out, or use --precision bf16.")
-    sizes = source.text.hidden_size, getattr(source.text, "intermediate_size", None)
-    if precision == "fp8" and any(isinstance(size, int) and size % FP8_ALIGNMENT for size in sizes):
-        raise InputError(f"--precision fp8 needs widths that are multiples of {FP8_ALIGNMENT}, not {sizes}. Use bf16.")
-    if attention != "sdpa" and not has_triton:
-        raise InputError(f"--attention {attention} needs a GPU and Triton. Use sdpa.")
-    return replace(config, precision=precision, target_precision=target_precision, attention=attention)
+    widths = (source.text.hidden_size, getattr(source.text, "intermediate_size", None))
+    if any(isinstance(width, int) and width % FP8_ALIGNMENT for width in widths):
+        raise InputError(f"--precision fp8 needs widths that are multiples of {FP8_ALIGNMENT}, not {widths}. Use bf16.")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class LayoutForecast:
+    """The memory and time of training with one layout of ranks."""
+
     target_ranks: int  # 0 is the colocated layout
     drafter_ranks: int
     target_memory_gib: float | None  # of one rank; None when colocated, where the drafter's figure holds both
@@ -19,10 +21,12 @@ class LayoutForecast:
 
 @dataclass(frozen=True)
 class Forecast:
+    """What a run would need and take. Keys that begin with `card` describe one GPU, or the CPU."""
+
     card: str
     card_memory_gib: float
     card_tflops: dict[str, float]
-    is_measured: bool  # the card's speed was measured just now, and is not its nominal one
+    is_measured: bool  # the device's speed was measured just now, and is not its nominal one
     gpus: int  # 0 on a CPU
     nodes: int
     is_projection: bool  # over several nodes

@@ -13,10 +13,12 @@ from draftline.report.text import duration
 from draftline.system.progress import Progress, log
 
 _SECONDS_BETWEEN_LINES = 10
-_ENOUGH_FOR_A_RATE = 3
+_MIN_DONE_FOR_A_RATE = 3
 
 
 class _Display(logging.Handler):
+    """Prints messages, and shows the progress of each task."""
+
     def __init__(self) -> None:
         super().__init__(logging.INFO)
         self.console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
@@ -36,7 +38,8 @@ class _Display(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if not isinstance(record.msg, Progress):
-            self.console.print(record.getMessage(), style="yellow" if record.levelno >= logging.WARNING else None)
+            style = "yellow" if record.levelno >= logging.WARNING else None
+            self.console.print(record.getMessage(), style=style)
         elif self.console.is_interactive:
             self._draw(record.msg)
         else:
@@ -53,23 +56,27 @@ class _Display(logging.Handler):
         )
 
     def _print(self, progress: Progress) -> None:
-        now, last = time.monotonic(), self._printed_at.get(progress.task)
-        began, first = self._began.setdefault(progress.task, (now, progress.done))
-        if (
-            (last is None and progress.total)
-            or now - (began if last is None else last) > _SECONDS_BETWEEN_LINES
-            or progress.done == progress.total
-        ):
-            self._printed_at[progress.task] = now
-            text = str(progress)
-            if progress.total and first + _ENOUGH_FOR_A_RATE <= progress.done < progress.total:
-                text += f"  {duration((now - began) * (progress.total - progress.done) / (progress.done - first))} left"
-            self.console.print(text)
+        """Print a task's first and last line, and one every few seconds between them."""
+        now = time.monotonic()
+        began, done_at_first = self._began.setdefault(progress.task, (now, progress.done))
+        is_first = progress.task not in self._printed_at and bool(progress.total)
+        is_due = now - self._printed_at.get(progress.task, began) > _SECONDS_BETWEEN_LINES
+        if not (is_first or is_due or progress.done == progress.total):
+            return
+        self._printed_at[progress.task] = now
+        text = str(progress)
+        done_since = progress.done - done_at_first
+        if progress.total and done_since >= _MIN_DONE_FOR_A_RATE and progress.done < progress.total:
+            seconds_left = (now - began) * (progress.total - progress.done) / done_since
+            text += f"  {duration(seconds_left)} left"
+        self.console.print(text)
 
 
 @contextmanager
 def showing_progress() -> Iterator[None]:
-    display, level = _Display(), log.level
+    """Show the `draftline` logger's records within the block."""
+    display = _Display()
+    level = log.level
     log.addHandler(display)
     log.setLevel(logging.INFO)
     try:

@@ -1,51 +1,80 @@
 """What `draftline plan` prints."""
 
 from draftline.forecast.result import Forecast, LayoutForecast
-from draftline.report.text import duration, table
+from draftline.report.text import duration, optional, table
 
-_MOST_ROWS = 10
+_MAX_ROWS = 10
+_HEADER = ["Layout", "Target GiB", "Drafter GiB", "Steps", "Step", "Tokens/s", "Time", "GPU-hours", ""]
 
 
 def describe_forecast(forecast: Forecast) -> str:
-    best, disk = forecast.recommended, dict(forecast.disk_gib)
-    rates = ", ".join(f"{rate:g} in {precision}" for precision, rate in forecast.card_tflops.items())
-    devices = f"{forecast.gpus} x {forecast.card}" if forecast.gpus else forecast.card
-    fastest = sorted(forecast.layouts, key=lambda one: (one != best, not one.fits, -one.tokens_per_second))
-    shown = [one for one in forecast.layouts if not one.target_ranks or one in fastest[: _MOST_ROWS - 1]]
-    lines = [
-        f"Hardware: {devices}, {forecast.card_memory_gib:g} GiB; "
-        f"TFLOP/s {'measured here' if forecast.is_measured else 'from nominal figures'}: {rates}",
-        f"Drafter: {forecast.drafter_weights / 1e6:,.1f}M weights in {forecast.precision}; "
-        f"the target runs in {forecast.target_precision}",
-        f"Data: {forecast.tokens:,} tokens, {forecast.epochs:g} epochs",
-        f"Disk: {disk.pop('total'):g} GiB ({', '.join(f'{name} {size:.2f}' for name, size in disk.items())})",
-        "",
-        table(
-            ["Layout", "Target GiB", "Drafter GiB", "Steps", "Step", "Tokens/s", "Time", "GPU-hours", ""],
-            [_row(one, is_best=one == best) for one in shown],
-        ),
-        "",
-    ]
+    """Write the hardware, the size of the job, a table of layouts and the recommendation."""
+    shown = _best_layouts(forecast)
+    rows = [_row(layout, is_recommended=layout == forecast.recommended) for layout in shown]
+    lines = [_describe_hardware(forecast), *_describe_job(forecast), "", table(_HEADER, rows), ""]
     if len(shown) < len(forecast.layouts):
         lines.append(f"--json lists all {len(forecast.layouts)} layouts.")
-    if best:
-        cost = f", {best.gpu_hours:,g} GPU-hours" if forecast.gpus else ""
-        lines.append(
-            f"Recommended: --target-ranks {best.target_ranks} --drafter-ranks {best.drafter_ranks}: "
-            f"{duration(3600 * best.hours)}{cost}. Downloads, start-up, validation and saving come on top."
-        )
+    if forecast.recommended:
+        lines.append(_describe_recommendation(forecast.recommended))
     return "\n".join([*lines, *forecast.notes])
 
 
-def _row(one: LayoutForecast, is_best: bool) -> list[str]:
+def _describe_hardware(forecast: Forecast) -> str:
+    devices = forecast.card
+    if forecast.gpus:
+        devices = f"{forecast.gpus} x {devices}"
+    origin = "measured here" if forecast.is_measured else "from nominal figures"
+    rates = ", ".join(f"{rate:g} in {precision}" for precision, rate in forecast.card_tflops.items())
+    return f"Hardware: {devices}, {forecast.card_memory_gib:g} GiB; TFLOP/s {origin}: {rates}"
+
+
+def _describe_job(forecast: Forecast) -> list[str]:
+    disk_parts = ", ".join(f"{name} {size:.2f}" for name, size in forecast.disk_gib.items() if name != "total")
     return [
-        f"{one.target_ranks} + {one.drafter_ranks}" if one.target_ranks else f"{one.drafter_ranks} colocated",
-        "-" if one.target_memory_gib is None else f"{one.target_memory_gib:.1f}",
-        f"{one.drafter_memory_gib:.1f}",
-        f"{one.steps:,}",
-        f"{one.step_seconds:g} s",
-        f"{one.tokens_per_second:,.0f}",
-        duration(3600 * one.hours),
-        f"{one.gpu_hours:,g}",
-        "recommended" if is_best else "" if one.fits else "does not fit",
+        f"Drafter: {forecast.drafter_weights / 1e6:,.1f}M weights in {forecast.precision}; "
+        f"the target runs in {forecast.target_precision}",
+        f"Data: {forecast.tokens:,} tokens, {forecast.epochs:g} epochs",
+        f"Disk: {forecast.disk_gib['total']:g} GiB ({disk_parts})",
+    ]
+
+
+def _describe_recommendation(best: LayoutForecast) -> str:
+    cost = duration(3600 * best.hours)
+    if best.gpu_hours:
+        cost += f", {best.gpu_hours:,g} GPU-hours"
+    return (
+        f"Recommended: --target-ranks {best.target_ranks} --drafter-ranks {best.drafter_ranks}: {cost}. "
+        "Downloads, start-up, validation and saving come on top."
+    )
+
+
+def _best_layouts(forecast: Forecast) -> list[LayoutForecast]:
+    """The colocated layout, the recommended one, and the fastest that fit, in their order in the forecast."""
+
+    def rank(layout: LayoutForecast) -> tuple[bool, bool, float]:
+        return layout != forecast.recommended, not layout.fits, -layout.tokens_per_second
+
+    best = sorted(forecast.layouts, key=rank)[: _MAX_ROWS - 1]
+    return [layout for layout in forecast.layouts if not layout.target_ranks or layout in best]
+
+
+def _row(layout: LayoutForecast, is_recommended: bool) -> list[str]:
+    name = f"{layout.drafter_ranks} colocated"
+    if layout.target_ranks:
+        name = f"{layout.target_ranks} + {layout.drafter_ranks}"
+    verdict = ""
+    if is_recommended:
+        verdict = "recommended"
+    elif not layout.fits:
+        verdict = "does not fit"
+    return [
+        name,
+        optional(layout.target_memory_gib, ".1f"),
+        f"{layout.drafter_memory_gib:.1f}",
+        f"{layout.steps:,}",
+        f"{layout.step_seconds:g} s",
+        f"{layout.tokens_per_second:,.0f}",
+        duration(3600 * layout.hours),
+        f"{layout.gpu_hours:,g}",
+        verdict,
     ]

@@ -1,7 +1,7 @@
 """report.html: one file with no script, which fetches nothing. The template escapes all that it is given."""
 
 from importlib import resources
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jinja2
 
@@ -18,6 +18,8 @@ _RATES = {
 
 
 class Bar(NamedTuple):
+    """One row of a bar chart."""
+
     label: str
     width: float  # percent
     figure: str
@@ -25,31 +27,40 @@ class Bar(NamedTuple):
 
 
 def render_page(run: Run) -> str:
+    """Render the report of a run, finished or not."""
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters.update(duration=duration, count="{:,.0f}".format)
     template = environment.from_string(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
-    config, held_out = run.config, run.validation
-    start = {key.removeprefix("start_"): value for row in run.rows[:1] for key, value in row.items() if "start_" in key}
-    rows = [start | {"step": 0}, *run.rows]
+
+    rows = [_row_of_step_zero(run), *run.rows]
+    by_slot = run.validation.get("by_slot", [])
+    by_source = run.validation.get("by_source", {})
+    by_context = run.validation.get("by_context", {})
     page = template.render(
         run=run,
         last=rows[-1],
         loss=chart(rows, {"loss": "training", "validation_loss": "held out"}),
         acceptance=chart(rows, {"validation_acceptance_length": "held out"}, floor=1),
         rates=chart(rows, _RATES, floor=0),
-        by_slot=[
-            Bar(str(slot), 100 * share, f"{share:.0%}") for slot, share in enumerate(held_out.get("by_slot", ()), 1)
-        ],
-        by_source=_bars({name or "no source": group for name, group in held_out.get("by_source", {}).items()}),
-        by_context=_bars({f"up to {int(bound):,}": group for bound, group in held_out.get("by_context", {}).items()}),
-        commands=serve_commands(config.target, run.folder.drafter, config.block_size or 0),
+        by_slot=[Bar(str(slot), 100 * share, f"{share:.0%}") for slot, share in enumerate(by_slot, 1)],
+        by_source=_acceptance_bars({name or "no source": group for name, group in by_source.items()}),
+        by_context=_acceptance_bars({f"up to {int(bound):,}": group for bound, group in by_context.items()}),
+        commands=serve_commands(run.config.target, run.folder.drafter, run.config.block_size or 0),
     )
     return page.encode(errors="xmlcharrefreplace").decode()  # a file's name need not be Unicode
 
 
-def _bars(groups: dict[str, dict[str, float]]) -> list[Bar]:
-    lengths = {label: group["acceptance_length"] for label, group in groups.items()}
-    return [
-        Bar(label, 100 * length / max(lengths.values()), f"{length:.2f}", f"{groups[label]['rounds']:,} rounds")
-        for label, length in lengths.items()
-    ]
+def _row_of_step_zero(run: Run) -> dict[str, Any]:
+    """An initial checkpoint's validation is stored in the first row, under keys that begin with `start_`."""
+    first_row = run.rows[0] if run.rows else {}
+    row = {key.removeprefix("start_"): value for key, value in first_row.items() if key.startswith("start_")}
+    return row | {"step": 0}
+
+
+def _acceptance_bars(groups: dict[str, dict[str, float]]) -> list[Bar]:
+    longest = max((group["acceptance_length"] for group in groups.values()), default=1)
+    bars = []
+    for label, group in groups.items():
+        length = group["acceptance_length"]
+        bars.append(Bar(label, 100 * length / longest, f"{length:.2f}", f"{group['rounds']:,} rounds"))
+    return bars

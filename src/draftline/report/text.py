@@ -4,14 +4,27 @@ from collections.abc import Sequence
 
 
 def duration(seconds: float) -> str:
+    """Write a duration in the unit that suits it."""
     if seconds < 90:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 90 * 60 else f"{seconds / 3600:,.1f} h"
+    if seconds < 90 * 60:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:,.1f} h"
+
+
+def optional(value: float | None, format_spec: str) -> str:
+    """Format a figure, or write a dash where there is none."""
+    if value is None:
+        return "-"
+    return format(value, format_spec)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """The first column is set to the left, and the others to the right. Nothing is cut to fit a terminal."""
-    first, *widths = (max(map(len, column)) for column in zip(header, *rows, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in (header, *rows)
-    )
+    """Lay out a table, with the first column to the left and the others to the right. Nothing is cut to fit."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = []
+    for row in (header, *rows):
+        cells = [cell.rjust(width) for cell, width in zip(row, widths, strict=True)]
+        cells[0] = row[0].ljust(widths[0])
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)

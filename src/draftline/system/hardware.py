@@ -1,4 +1,4 @@
-"""The device to compute on, and the number formats that go with it."""
+"""The device to compute on: which one it is, its memory, and the time that it spends."""
 
 import os
 import time
@@ -11,11 +11,14 @@ import torch
 from draftline.errors import InputError
 from draftline.system.gpus import GPUS, DeviceSpec
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}  # FP8 is for products only
+# The dtype of weights and activations at each precision. FP8 is only for the operands of matmuls.
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp8": torch.bfloat16}
+
+_MIN_COMPUTE_CAPABILITY = {"fp32": (0, 0), "bf16": (8, 0), "fp8": (8, 9)}  # FP8 with a scale for each row needs Ada
 
 
 def pick_device(kind: str | None) -> torch.device:
-    """The CPU or this process's GPU. Without a `kind`, a GPU if there is one."""
+    """Return the CPU or this process's GPU. Without a `kind`, a GPU if there is one."""
     if kind == "cuda" and not torch.cuda.is_available():
         raise InputError("--device cuda was given, but PyTorch sees no GPU. Check `nvidia-smi`, or use --device cpu.")
     if kind == "cpu" or not torch.cuda.is_available():
@@ -30,61 +33,78 @@ def synchronize(device: torch.device) -> None:
 
 
 def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Count the cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def describe_device(device: torch.device) -> DeviceSpec:
-    """Its own name, memory and number formats, with nominal speeds: an H100's if the card is not a known one."""
+    """Return the device's own name, memory and precisions, with speeds from the table of GPUs."""
     if device.type != "cuda":
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
         return DeviceSpec("this CPU", memory, {"fp32": 0.1, "bf16": 0.1}, bandwidth=2e10, link=2e9, is_gpu=False)
-    own = torch.cuda.get_device_properties(device)
-    known = next((card for name, card in GPUS.items() if name in own.name.lower()), None)
-    like = known or replace(GPUS["h100"], link=GPUS["l40s"].link)
-    least = {"fp32": (0, 0), "bf16": (8, 0), "fp8": (8, 9)}  # FP8 products with a scale for each row need Ada
-    tflops = {name: rate for name, rate in like.tflops.items() if (own.major, own.minor) >= least[name]}
-    return replace(like, name=own.name, memory=own.total_memory, tflops=tflops)
+    properties = torch.cuda.get_device_properties(device)
+    listed = _look_up_gpu(properties.name)
+    capability = (properties.major, properties.minor)
+    tflops = {name: rate for name, rate in listed.tflops.items() if capability >= _MIN_COMPUTE_CAPABILITY[name]}
+    return replace(listed, name=properties.name, memory=properties.total_memory, tflops=tflops)
+
+
+def _look_up_gpu(full_name: str) -> DeviceSpec:
+    """A GPU that the table lacks counts as an H100 on PCIe."""
+    for name, gpu in GPUS.items():
+        if name in full_name.lower():
+            return gpu
+    return replace(GPUS["h100"], link=GPUS["l40s"].link)
 
 
 def usable(free: int) -> int:
-    """Of `free` bytes on a GPU, those that tensors can count on. Libraries and fragments take the rest."""
+    """Return how many of `free` bytes on a GPU tensors can count on. Libraries and fragmentation take the rest."""
     return int(0.9 * free) - (1 << 30)
 
 
 def free_memory(device: torch.device) -> int | None:
-    """None on a CPU."""
+    """Return the free bytes of a GPU, or None on a CPU."""
     if device.type != "cuda":
         return None
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
+    free, _ = torch.cuda.mem_get_info(device)
+    return free
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most bytes that this process has held on its GPU. 0 on a CPU."""
-    return torch.cuda.max_memory_reserved(device) if device.type == "cuda" else 0
+    """Return the most bytes that this process has held on its GPU, or 0 on a CPU."""
+    if device.type != "cuda":
+        return 0
+    return torch.cuda.max_memory_reserved(device)
 
 
 class Stopwatch:
     """Adds up the time that a device spends on some work, without making the host wait for it."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self._seconds = device, 0.0
+        self.device = device
+        self._seconds = 0.0
         self._laps: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Count the work that is queued within the block."""
         if self.device.type == "cuda":
-            self._laps.append((torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)))
-            self._laps[-1][0].record()
+            start = torch.cuda.Event(enable_timing=True)
+            end = torch.cuda.Event(enable_timing=True)
+            start.record()
             yield
-            self._laps[-1][1].record()
+            end.record()
+            self._laps.append((start, end))
         else:
             began = time.perf_counter()
             yield
             self._seconds += time.perf_counter() - began
 
     def read(self) -> float:
-        """Seconds so far. This does wait."""
+        """Return the seconds so far. This does wait for the device."""
         while self._laps:
             start, end = self._laps.pop()
             end.synchronize()

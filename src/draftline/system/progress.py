@@ -8,13 +8,17 @@ log = logging.getLogger("draftline")
 
 @dataclass(frozen=True)
 class Progress:
+    """How far a task has come."""
+
     task: str
     done: int
     total: int | None  # None while the end is unknown
     detail: str = ""
 
     def __str__(self) -> str:
-        count = f"{self.done:,}" if self.total is None else f"{self.done:,}/{self.total:,}"
+        count = f"{self.done:,}"
+        if self.total is not None:
+            count += f"/{self.total:,}"
         return f"{self.task} {count}  {self.detail}".rstrip()
 
 
