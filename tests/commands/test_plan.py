@@ -27,7 +27,7 @@ def large(tmp_path_factory):
     folder = tmp_path_factory.mktemp("large")
     target_config(tiny=False).save_pretrained(folder)
     tiny.make_tokenizer().save_pretrained(folder)
-    data = tiny.write_jsonl(folder / "chat.jsonl", [{"prompt": "Go.", "response": "x" * 4200}] * 49)
+    data = tiny.write_jsonl(folder / "chat.jsonl", [{"prompt": f"{n:03}", "response": "x" * 4200} for n in range(49)])
     return {"target": folder, "data": data}
 
 
