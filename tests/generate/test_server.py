@@ -194,13 +194,15 @@ def test_a_server_that_goes_down_after_some_failing_records_still_ends_the_job(j
 
 
 def test_a_resumed_job_does_not_blame_the_data_for_what_the_server_rejects(job, server, monkeypatch):
-    """Rows that exist are counted at once, and rejections later, so at first these seem to be most records."""
-    monkeypatch.setattr(ledger, "_ENOUGH_TO_JUDGE", 10)
-    bad = {f"p{number}" for number in (*range(7), 11)}
+    """Rows that exist are counted while requests are under way, which gives enough records to judge too soon."""
+    monkeypatch.setattr(ledger, "_ENOUGH_TO_JUDGE", 12)
+    bad = {f"p{number}" for number in range(10)}
     server.behave = lambda handler, prompt, _: prompt in bad and REFUSALS["rejected"](handler)
-    result, rows = job(prompts(20), concurrency=1)
-    assert (result.kept, result.dropped) == (12, {"rejected by the server": 8})
-    assert job(prompts(20), concurrency=1) == (result, rows)
+    result, rows = job(prompts(24), concurrency=1)
+    assert result.dropped == {"rejected by the server": 10}
+    result.out.write_text("".join(result.out.read_text().splitlines(keepends=True)[:3]))
+    resumed, resumed_rows = job(prompts(24), concurrency=2)
+    assert (resumed.dropped, resumed_rows) == (result.dropped, rows)
 
 
 @pytest.mark.parametrize(
