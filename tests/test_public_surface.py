@@ -16,8 +16,17 @@ from draftline import api, cli, config, errors
 
 RELEASED = Path(__file__).with_name("released_surface.json")
 
+ENGINE = {"engine", "vllm", "engine_args", "tensor_parallel"}
+SERVER = {"server", "server_model", "concurrency", "temperature"}
+
 # Section to the names that later releases added to it.
-ADDED = {}
+ADDED = {
+    "config": {"EngineOptions"},
+    "options of train": ENGINE | SERVER,
+    "options of plan": ENGINE | SERVER,
+    "options of regenerate": ENGINE | {"target_precision"},
+    "options of eval": ENGINE,
+}
 
 
 def describe_options(command):

@@ -7,6 +7,7 @@ import difflib
 import json
 import math
 import os
+import shlex
 import tomllib
 import types
 import typing
@@ -127,12 +128,34 @@ class DataOptions(PromptOptions):
     answer_column: str | None = option("the column of answers (default: by name)", None, metavar="NAME")
 
 
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(Options):
+    """The options of every command that may start vLLM."""
+
+    vllm: str | None = option(
+        "vLLM's executable, or its environment (default: beside draftline, then on PATH)", None, metavar="PATH"
+    )
+    engine_args: str | None = option("further flags for `vllm serve`, in quotes", None, metavar='"FLAGS"')
+    tensor_parallel: int | None = option("GPUs for each copy of vLLM (default: as few as hold it)", None, least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.engine_arguments()
+
+    def engine_arguments(self) -> list[str]:
+        """Split --engine-args as a shell would."""
+        try:
+            return shlex.split(self.engine_args or "")
+        except ValueError as error:
+            raise InputError(f"--engine-args cannot be split ({error}). Quote it as in a shell.") from error
+
+
 _LONGEST_ANSWER = 4096
 _LONGEST_CPU_ANSWER = 256
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnswerOptions(DataOptions):
+class AnswerOptions(EngineOptions, DataOptions):
     """The options of every command that may have the target write answers."""
 
     max_new_tokens: int | None = option(
@@ -140,6 +163,24 @@ class AnswerOptions(DataOptions):
         None,
         least=1,
     )
+    temperature: float = option("for the target's answers: 0 decodes greedily; above 0 samples", 0.0, least=0)
+    engine: Literal["auto", "vllm", "builtin"] = option(
+        "who writes answers; auto is vLLM if there is a GPU and it is found", "auto"
+    )
+    server: str | None = option(
+        "an OpenAI-compatible server that runs the target; its key is read from OPENAI_API_KEY", None, metavar="URL"
+    )
+    server_model: str | None = option(
+        "the server's name for the target (default: its only model, or else --target)", None, metavar="NAME"
+    )
+    concurrency: int = option("requests to --server at a time", 32, least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.server_model and not self.server:
+            raise InputError("--server-model names a model on a server. Give --server too, or leave it out.")
+        if self.server and self.engine != "auto":
+            raise InputError(f"--server and --engine {self.engine} both say who writes answers. Give one of them.")
 
 
 def longest_answer(options: AnswerOptions, on_cpu: bool) -> int:
@@ -161,21 +202,11 @@ class RegenerateConfig(AnswerOptions):
     """Write the data again with the target's own answers."""
 
     out: str = option("a JSONL file; the same command on the same file resumes", metavar="FILE")
-    temperature: float = option("0 decodes greedily; above 0 samples", 0.0, least=0)
     seed: int = option("decides the samples", 0, least=0)
-    server: str | None = option(
-        "an OpenAI-compatible server that runs the target; its key is read from OPENAI_API_KEY", None, metavar="URL"
+    target_precision: Literal["fp32", "bf16", "fp8"] | None = option(
+        "the precision that the target answers in (default: its checkpoint's on a GPU, fp32 on a CPU)", None
     )
-    server_model: str | None = option(
-        "the server's name for the target (default: its only model, or else --target)", None, metavar="NAME"
-    )
-    concurrency: int = option("requests to the server at a time", 32, least=1)
-    timeout: float = option("seconds that the server may take over one answer", 600.0, least=0.1)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.server_model and not self.server:
-            raise InputError("--server-model names a model on a server. Give --server too, or leave it out.")
+    timeout: float = option("seconds that a server may take over one answer", 600.0, least=0.1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -271,13 +302,14 @@ class PlanConfig(TrainConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EvalConfig(PromptOptions):
-    """Decode prompts with drafters and without, in this process or on two servers, and compare."""
+class EvalConfig(EngineOptions, PromptOptions):
+    """Decode prompts with drafters and without, in this process, in vLLM or on two servers, and compare."""
 
     prompts: str = option("prompts in any format that --data takes; a `source` column groups them", metavar="FILE")
     drafter: tuple[str, ...] | None = option(
         "drafters in the z-lab layout: folders or Hugging Face names", None, metavar="DIR"
     )
+    engine: Literal["builtin", "vllm"] = option("who decodes: this process, or vLLM servers that it starts", "builtin")
     block_size: tuple[int, ...] | None = option("decode with each of these (default: the drafter's own)", None, least=2)
     max_new_tokens: int = option("longest answer", 128, least=2)
     temperature: float = option("0 decodes greedily; above 0 samples", 0.0, least=0)
@@ -299,6 +331,8 @@ class EvalConfig(PromptOptions):
             raise InputError("--server and --baseline-server are compared with each other. Give both.")
         if not self.drafter and not self.server:
             raise InputError("`draftline eval` needs --drafter, or else --server and --baseline-server.")
+        if self.engine == "vllm" and self.server:
+            raise InputError("--engine vllm starts its own servers. Leave out --server and --baseline-server, or it.")
         if self.block_size and not self.drafter:
             raise InputError("--block-size is for --drafter; a server's is set when it starts. Leave it out.")
 
