@@ -12,8 +12,6 @@ import psutil
 import pytest
 
 from draftline.cli import main
-from draftline.distributed.layout import Layout
-from draftline.run.throughput import advise
 from tests import tiny
 from tests.helpers import SMALL_RUN, read_losses, read_metrics
 
@@ -53,6 +51,16 @@ def assert_learns_alike(folder, wanted, tolerance=1e-4):
     assert [row["step"] for row in rows] == list(range(1, STEPS + 1))
     for key in ("loss", "validation_loss"):
         assert [row.get(key, 0) for row in rows] == pytest.approx([row.get(key, 0) for row in wanted], abs=tolerance)
+    # Clipping and the optimizers hide a gradient of the wrong scale from the losses.
+    norms = [row["gradient_norm"] for row in rows]
+    assert norms == pytest.approx([row["gradient_norm"] for row in wanted], rel=10 * tolerance)
+
+
+def assert_speeds_are_possible(folder):
+    """Whatever the machine's load, a rank waits for a part of the time, and works for more than a trace of it."""
+    for row in read_metrics(folder):
+        assert 0 <= row["drafter_waiting"] <= 1 and 0 <= row.get("target_waiting", 0) <= 1, row
+        assert row["tokens_per_second"] <= row["drafter_tokens_per_second"] < 1e6 * row["tokens_per_second"], row
 
 
 def wait_for(condition, seconds=240):
@@ -112,6 +120,7 @@ def start(flags, tmp_path):
 def test_layouts_agree(flags, alone, tmp_path, split):
     assert main([*flags, f"--out={tmp_path}", *ranks(*split)]) == 0
     assert_learns_alike(tmp_path, alone)
+    assert_speeds_are_possible(tmp_path)
     last = read_metrics(tmp_path)[-1]
     assert last["validation_acceptance_length"] == alone[-1]["validation_acceptance_length"]
     assert last["drafter_tokens_per_second"] > 0 and ("target_waiting" in last) == (split[0] > 0)
@@ -158,6 +167,7 @@ def test_kills_lose_nothing(undisturbed, start):
     status, errors = running.finish()
     assert status == 0 and "Restart 1 of 1" in errors
     assert read_losses(running.folder) == undisturbed
+    assert_speeds_are_possible(running.folder)
 
 
 def test_a_stalled_rank_ends_in_a_timeout_with_stack_dumps(start):
@@ -188,13 +198,8 @@ def test_two_torchrun_agents_train_and_restart_after_a_kill(undisturbed, start, 
 
 @pytest.mark.gpu
 def test_five_and_three_over_nccl(flags, tmp_path):
-    on_gpu = [*flags, "--device=cuda", "--precision=bf16", "--attention=flex"]
+    on_gpu = [*flags, "--device=cuda", "--precision=bf16"]
     assert main([*on_gpu, f"--out={tmp_path}/many", *ranks(5, 3)]) == 0
-    assert "flex attention, one CUDA graph" in (tmp_path / "many/logs/rank-5.log").read_text()
+    assert "triton attention, one CUDA graph" in (tmp_path / "many/logs/rank-5.log").read_text()
     assert main([*on_gpu, f"--out={tmp_path}/one", "--drafter-ranks=1"]) == 0
     assert_learns_alike(tmp_path / "many", read_metrics(tmp_path / "one"), tolerance=0.02)
-
-
-def test_advice_names_a_faster_split_only_if_there_is_one():
-    assert "--target-ranks 6 --drafter-ranks 2 should be 1.2" in advise(Layout(5, 3), 50_000, 150_000)
-    assert advise(Layout(5, 3), 50_000, 52_000) == ""

@@ -1,4 +1,4 @@
-"""A group of ranks that talk to each other. A team of one needs no process group, and its calls do nothing."""
+"""A group of ranks and its collectives. A group of one needs no process group, and its calls do nothing."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,10 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from draftline.distributed.watchdog import PeerLost, Watchdog
+from draftline.errors import RunError
+from draftline.system.hardware import synchronize
 
 
 @dataclass
 class RankGroup:
+    """Some ranks, as seen from one of them. Every collective has finished when its method returns."""
+
     ranks: Sequence[int] = (0,)
     index: int = 0  # this rank's place in `ranks`
     data: dist.ProcessGroup | None = None  # for tensors on the device: NCCL, or gloo on a CPU
@@ -24,23 +28,24 @@ class RankGroup:
         return len(self.ranks)
 
     def sum_to(self, owner: int, tensor: Tensor) -> None:
+        """Sum `tensor` over all ranks into the copy at `ranks[owner]`."""
         if self.size > 1 and tensor.numel():
-            with self.waiting():
+            with self._device_collective(tensor.device):
                 dist.reduce(tensor, self.ranks[owner], group=self.data)
 
     def broadcast(self, owner: int, tensor: Tensor) -> None:
+        """Overwrite `tensor` on all ranks with the copy at `ranks[owner]`."""
         if self.size > 1 and tensor.numel():
-            with self.waiting():
+            with self._device_collective(tensor.device):
                 dist.broadcast(tensor, self.ranks[owner], group=self.data)
 
     def all_to_all(self, incoming: Tensor, outgoing: Tensor, counts_in: list[int], counts_out: list[int]) -> None:
-        with self.waiting():
+        """Send `counts_out[i]` rows of `outgoing` to the i-th rank, and receive `counts_in[i]` rows from it."""
+        with self._device_collective(incoming.device):
             dist.all_to_all_single(incoming, outgoing, counts_in, counts_out, group=self.data)
-            if incoming.is_cuda:
-                torch.cuda.current_stream().synchronize()
 
     def gather(self, values: Sequence[float] = (0,)) -> Tensor:
-        """Every rank's `values`, as float64 [ranks, values] on the host. Also a barrier."""
+        """Return every rank's `values`, as float64 [ranks, values] on the host. This is also a barrier."""
         table = torch.zeros(self.size, len(values), dtype=torch.float64)
         table[self.index] = torch.tensor(values, dtype=torch.float64)
         return self.add_up(table)
@@ -54,11 +59,29 @@ class RankGroup:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Time in here is spent on other ranks, and an error in here is their failure."""
+        """Count the block as time spent on other ranks, and a lost connection in it as their failure."""
         with self.watchdog.waiting():
             try:
                 yield
             except RuntimeError as error:
-                if isinstance(error, dist.DistNetworkError) or "gloo" in str(error) or "remote process" in str(error):
-                    raise PeerLost(str(error).splitlines()[0]) from error
+                text = str(error)
+                if isinstance(error, dist.DistNetworkError) or "gloo" in text or "remote process" in text:
+                    raise PeerLost(text.splitlines()[0]) from error
+                if "ncclSystemError" in text:
+                    raise RunError(
+                        f"{text.strip()}\nAcross nodes, set NCCL_SOCKET_IFNAME to the network interface that "
+                        "connects them."
+                    ) from error
                 raise
+
+    @contextmanager
+    def _device_collective(self, device: torch.device) -> Iterator[None]:
+        """Wait for a collective on the device, so that the watchdog blames the right rank if it hangs.
+
+        An NCCL call only queues its work. Without the second synchronize, a rank would block at its next read from the
+        GPU, and seem to have stalled itself. Without the first, its own hung kernel would pass for waiting.
+        """
+        synchronize(device)
+        with self.waiting():
+            yield
+            synchronize(device)

@@ -1,166 +1,225 @@
-"""Start a process for each rank on this machine, pass their records on, and stop them all when one fails."""
+"""Start a process for each rank on this machine, pass their messages on, and stop them all when one fails."""
 
-import ctypes
 import json
+import math
 import os
 import selectors
 import signal
-import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from draftline.distributed.child import PAYLOAD_FILE
+from draftline.distributed.layout import Layout
 from draftline.distributed.rank import PEER_LOST
-from draftline.distributed.stopping import StopRequest
+from draftline.distributed.stopping import STOP_SIGNALS, StopRequest
 from draftline.errors import InputError, RunError, Stopped
-from draftline.run.job import Job
 from draftline.system.hardware import count_cores
+from draftline.system.processes import kill_group, python_path, start_child
 from draftline.system.progress import Progress, log
-from draftline.train.loop import Listener
 
 _SECONDS_OF_GRACE = 5  # for the other ranks to write their stacks and exit by themselves
-_PR_SET_PDEATHSIG = 1
+_SECONDS_BETWEEN_POLLS = 0.05
+_INPUT_ERROR = 2  # an exit status
+
+
+@dataclass(frozen=True)
+class LaunchSpec:
+    """What the launcher runs."""
+
+    layout: Layout
+    entry_module: str  # run with `python -m` in each rank; it builds a `LaunchedProcess`
+    payload: str  # every rank gets it
+    log_paths: Sequence[Path]  # by rank
+    on_event: Callable[[Any], None]  # takes what a rank passes to `send_event`
+    inherited_fds: Sequence[int] = ()  # stay open in every rank, for example to hold a lock
+    max_restarts: int = 0
 
 
 class _Child:
-    def __init__(self, job: Job, rank: int, meeting_place: str, lock: int, listen: Listener) -> None:
-        self.name, self.log_path = job.layout.name(rank), job.folder.log_of(rank)
-        self.listen = listen
-        self.failure: str | None = None
-        self.stopped_by = 0
-        self._unread = b""
-        size = str(job.layout.size)
-        environment = {"OMP_NUM_THREADS": str(max(1, count_cores() // job.layout.size)), **os.environ}
-        environment.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-        environment["PYTHONPATH"] = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
-        self.pipe, writer = os.pipe()
-        with self.log_path.open("a") as output:
-            self.process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-Puc",
-                    "from draftline.distributed.rank import main; main()",
-                    meeting_place,
-                    str(writer),
-                ],
-                env=environment,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=(writer, lock),
-                process_group=0,  # Ctrl-C reaches the launcher alone, which passes it on
-                # The kernel kills the rank when the launcher dies. Elsewhere than on Linux, the rank's watchdog does.
-                preexec_fn=(lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)) if prctl else None,
-            )
-        os.close(writer)
+    """The launcher's handle on one rank's process, and what that rank has reported."""
+
+    def __init__(self, spec: LaunchSpec, rank: int, folder: str) -> None:
+        self.name = spec.layout.name(rank)
+        self.log_path = spec.log_paths[rank]
+        self.failure = ""
+        self.absent_ranks: list[int] = []  # those that it waited for in vain
+        self.stopped_by = 0  # a signal's number
+        self._on_event = spec.on_event
+        self._partial_line = b""
+
+        self.log_path.parent.mkdir(parents=True, exist_ok=True)
+        self.pipe, childs_end = os.pipe()
+        command = [sys.executable, "-Pum", spec.entry_module, folder, str(childs_end)]
+        environment = _environment(rank, spec.layout.size)
+        self.process = start_child(command, environment, self.log_path, pass_fds=(childs_end, *spec.inherited_fds))
+        os.close(childs_end)
 
     def receive(self) -> bool:
-        """Handle what the rank has sent. False once it has closed the pipe."""
-        piece = os.read(self.pipe, 1 << 16)
-        *lines, self._unread = (self._unread + piece).split(b"\n")
-        for message in map(json.loads, lines):
-            if "progress" in message:
+        """Handle what the rank has sent. Returns False once it has closed the pipe."""
+        chunk = os.read(self.pipe, 1 << 16)
+        *lines, self._partial_line = (self._partial_line + chunk).split(b"\n")
+        for line in lines:
+            self._handle(json.loads(line))
+        return bool(chunk)
+
+    def _handle(self, message: dict[str, Any]) -> None:
+        match message["kind"]:
+            case "progress":
                 log.info(Progress(**message["progress"]))
-            elif "row" in message:
-                self.listen(message["row"], message["is_saved"])
-            elif "text" in message:
+            case "log":
                 log.log(message["level"], message["text"])
-            self.failure = message.get("failure", self.failure)
-            self.stopped_by = message.get("stopped", self.stopped_by)
-        return bool(piece)
+            case "event":
+                self._on_event(message["event"])
+            case "failure":
+                self.failure = message["text"]
+                self.absent_ranks = message["absent_ranks"]
+            case "stopped":
+                self.stopped_by = message["signal_number"]
 
     def kill(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)  # with the compile workers that it has started
-        self.process.wait()
+        """Kill the rank, with the compile workers that it has started."""
+        kill_group(self.process)
         os.close(self.pipe)
 
 
-def launch(job: Job, lock: int, listen: Listener) -> None:
-    """Run the job to its end, resuming it after a failure as often as allowed. `lock` is the run folder's."""
-    allowed = job.config.max_restarts
-    for attempt in range(allowed + 1):
-        try:
-            return _attempt(job, lock, listen)
-        except RunError as error:
-            if attempt == allowed:
-                raise
-            log.warning(f"{error}\nRestart {attempt + 1} of {allowed}.")
+def _environment(rank: int, world_size: int) -> dict[str, str]:
+    """Return a rank's environment: ours, with the variables that torchrun would set."""
+    environment = dict(os.environ)
+    environment.setdefault("OMP_NUM_THREADS", str(max(1, count_cores() // world_size)))
+    environment["RANK"] = str(rank)
+    environment["LOCAL_RANK"] = str(rank)
+    environment["WORLD_SIZE"] = str(world_size)
+    environment["LOCAL_WORLD_SIZE"] = str(world_size)
+    environment["PYTHONPATH"] = python_path()
+    return environment
 
 
-def _attempt(job: Job, lock: int, listen: Listener) -> None:
-    children: list[_Child] = []
+def launch(spec: LaunchSpec) -> None:
+    """Run the ranks to their end. After a failure, start them again as often as allowed, unless told to stop."""
     stop = StopRequest()
-    # The ranks find each other through a file, so nothing listens for strangers.
-    with tempfile.TemporaryDirectory(prefix="draftline-") as meeting_place, stop.listening():
-        Path(meeting_place, "job.json").write_text(job.to_json())
+    for attempt in range(spec.max_restarts + 1):
         try:
-            for rank in range(job.layout.size):
-                children.append(_Child(job, rank, meeting_place, lock, listen))
+            _run_attempt(spec, stop)
+            return
+        except RunError as error:
+            if attempt == spec.max_restarts or stop.signal_number:
+                raise
+            log.warning(f"{error}\nRestart {attempt + 1} of {spec.max_restarts}.")
+
+
+def _run_attempt(spec: LaunchSpec, stop: StopRequest) -> None:
+    """Start the ranks once, and raise what ended them early, if anything did."""
+    children: list[_Child] = []
+
+    def pass_signal_on() -> None:
+        for child in children:
+            child.process.send_signal(signal.SIGTERM)
+
+    # The ranks find each other through a file, so nothing listens for strangers. Signals are passed on straight from
+    # the handler, because this thread may be busy with a rank's event.
+    with tempfile.TemporaryDirectory(prefix="draftline-") as folder, stop.listening(pass_signal_on):
+        Path(folder, PAYLOAD_FILE).write_text(spec.payload, encoding="utf-8")
+        cause = None
+        try:
+            for rank in range(spec.layout.size):
+                children.append(_Child(spec, rank, folder))
+            if stop.signal_number:  # it came before all had started
+                pass_signal_on()
             failed = _supervise(children, stop)
-            cause = _root_cause(failed, children) if failed else None
+            if failed:
+                cause = _root_cause(failed, children)
         finally:
             for child in children:
                 child.kill()
-    stopped_by = max(child.stopped_by for child in children)
+
     # A rank that is still loading dies of the signal, before there is anything to save.
-    was_loading = any(child.process.returncode == -signal.SIGTERM for child in failed)
-    if cause and not (stop.signal_number and was_loading):
+    was_loading = any(-child.process.returncode in STOP_SIGNALS for child in failed)
+    if stop.signal_number and was_loading:
+        raise Stopped(stop.signal_number)
+    if cause:
         raise cause
-    if cause or stopped_by:
+    stopped_by = max(child.stopped_by for child in children)
+    if stopped_by:
         raise Stopped(stop.signal_number or stopped_by)
 
 
 def _supervise(children: list[_Child], stop: StopRequest) -> list[_Child]:
-    """Until all ranks have exited, or a little after the first failure. Returns those that failed, earliest first."""
+    """Relay messages until all ranks have exited, or until a little after the first failure.
+
+    Returns the ranks that failed, earliest first.
+    """
     failed: list[_Child] = []
-    deadline, was_passed_on = float("inf"), False
+    deadline = math.inf
+    has_announced_stop = False
     with selectors.DefaultSelector() as selector:
         for child in children:
             selector.register(child.pipe, selectors.EVENT_READ, child)
         while time.monotonic() < deadline:
-            statuses = [child.process.poll() for child in children]
-            ready = selector.select(0.05)
-            for key, _ in ready:
+            # Polled before reading, so that nothing that a rank sent before it exited is missed.
+            exited = [child for child in children if child.process.poll() is not None]
+            readable = selector.select(_SECONDS_BETWEEN_POLLS)
+            for key, _ in readable:
                 if not key.data.receive():
                     selector.unregister(key.fd)
-            failed += [
-                child for child, status in zip(children, statuses, strict=True) if status and child not in failed
-            ]
-            if None not in statuses and not ready:
+            for child in exited:
+                if child.process.returncode != 0 and child not in failed:
+                    failed.append(child)
+                    deadline = min(deadline, time.monotonic() + _SECONDS_OF_GRACE)
+            if len(exited) == len(children) and not readable:
                 break
-            if failed:
-                deadline = min(deadline, time.monotonic() + _SECONDS_OF_GRACE)
-            if stop.signal_number and not was_passed_on:
+            if stop.signal_number and not has_announced_stop:
                 log.info("Stopping at the end of this step. Press Ctrl-C again to stop without saving.")
-                was_passed_on = True
-                for child in children:
-                    child.process.send_signal(signal.SIGTERM)
+                has_announced_stop = True
     return failed
 
 
 def _root_cause(failed: list[_Child], children: list[_Child]) -> Exception:
-    """The first rank with a failure of its own or, if the others only lost contact, one that has not even exited."""
-    child = next((child for child in failed if child.process.returncode != PEER_LOST), None)
-    frozen = [child for child in children if child.process.poll() is None]
-    if child is None and frozen:
-        for signal_number in (signal.SIGUSR1, signal.SIGCONT):
-            frozen[0].process.send_signal(signal_number)
-        time.sleep(0.5)
-        return RunError(
-            f"{frozen[0].name} stalled, and the other ranks timed out waiting for it. "
-            f"The stack dumps of all ranks are in {frozen[0].log_path.parent}."
-        )
-    child = child or next((child for child in failed if "timed out" in (child.failure or "")), failed[0])
+    """Return the error that names the rank at fault, rather than one that only lost contact with it."""
+    for child in failed:
+        if child.process.returncode != PEER_LOST:
+            return _exit_error(child)
+    for child in failed:
+        if child.absent_ranks:
+            return _stall_error([children[rank] for rank in child.absent_ranks])
+    # No roll was called, as before the ranks have met. The one at fault has not even exited.
+    still_running = [child for child in children if child.process.poll() is None]
+    if still_running:
+        return _stall_error(still_running)
+    for child in failed:
+        if "timed out" in child.failure:
+            return _exit_error(child)
+    return _exit_error(failed[0])
+
+
+def _stall_error(stalled: list[_Child]) -> RunError:
+    """Have the stalled ranks write their stacks to their logs, and return the error that names them."""
+    for child in stalled:
+        child.process.send_signal(signal.SIGUSR1)
+        child.process.send_signal(signal.SIGCONT)
+    time.sleep(0.5)
+    names = ", ".join(child.name for child in stalled)
+    return RunError(
+        f"{names} stalled, and the other ranks timed out waiting. "
+        f"The stack dumps of all ranks are in {stalled[0].log_path.parent}."
+    )
+
+
+def _exit_error(child: _Child) -> Exception:
+    """Return the error that says how a rank ended."""
     status = child.process.returncode
-    if status == 2 and child.failure:
+    if status == _INPUT_ERROR and child.failure:
         return InputError(f"{child.name}: {child.failure}")
-    if status < 0:
-        hint = " (if nobody did that, the machine ran out of memory)" if status == -signal.SIGKILL else ""
-        what = f"was killed by {signal.Signals(-status).name}{hint}"
+    if status == -signal.SIGKILL:
+        outcome = "was killed by SIGKILL (if nobody did that, the machine ran out of memory)"
+    elif status < 0:
+        outcome = f"was killed by {signal.Signals(-status).name}"
+    elif child.failure:
+        outcome = f"failed: {child.failure}"
     else:
-        what = f"failed: {child.failure}" if child.failure else f"exited with status {status}"
-    return RunError(f"{child.name} {what}\nIts log is {child.log_path}.")
+        outcome = f"exited with status {status}"
+    return RunError(f"{child.name} {outcome}\nIts log is {child.log_path}.")
