@@ -1,14 +1,17 @@
-"""The plan: seed, documents and budgets give every batch from its number alone, on any rank and after any restart."""
+"""Pack documents into batches, so that any batch follows from its number alone, on any rank and after any restart."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
 from draftline.data.store import Documents
 
-_OPEN_BATCHES = 16  # first fit among this many fills a batch well and leaves the order all but random
+_MAX_OPEN_BATCHES = 16  # first fit among this many fills a batch well and leaves the order all but random
+# Independent streams of random numbers.
+_ORDER_STREAM = 0
+_ANCHOR_STREAM = 1
 
 
 @dataclass(frozen=True)
@@ -23,39 +26,51 @@ class Batch:
 
     @property
     def num_tokens(self) -> int:
+        """The count of tokens without the padding."""
         return self.bounds[-1]
 
     def extents(self) -> list[tuple[int, int]]:
+        """Where each document starts and ends."""
         return list(pairwise(self.bounds))
 
     def checksum(self) -> int:
+        """A hash of the tokens, by which two ranks can tell that they hold the same batch."""
         return zlib.crc32(self.tokens.tobytes())
 
 
 def assemble(documents: list[tuple[np.ndarray, np.ndarray]], token_budget: int) -> Batch:
-    """Lay out (tokens, supervised) pairs, with an anchor at every position that can be one."""
-    tokens, positions = np.zeros(token_budget, np.int64), np.zeros(token_budget, np.int64)
+    """Lay out (tokens, supervised) pairs as a batch, with an anchor at every position that can be one."""
+    tokens = np.zeros(token_budget, np.int64)
     supervised = np.zeros(token_budget, bool)
+    positions = np.zeros(token_budget, np.int64)
     bounds = [0]
     for document_tokens, document_supervised in documents:
-        where = slice(bounds[-1], bounds[-1] + len(document_tokens))
-        tokens[where], supervised[where] = document_tokens, document_supervised
-        positions[where] = np.arange(len(document_tokens))
-        bounds.append(where.stop)
+        start = bounds[-1]
+        end = start + len(document_tokens)
+        tokens[start:end] = document_tokens
+        supervised[start:end] = document_supervised
+        positions[start:end] = np.arange(end - start)
+        bounds.append(end)
     # In serving, an anchor is a token that the target wrote and that another follows.
-    anchors = np.flatnonzero(supervised[:-1] & supervised[1:] & (positions[1:] > 0))
+    next_is_in_document = positions[1:] > 0
+    anchors = np.flatnonzero(supervised[:-1] & supervised[1:] & next_is_in_document)
     return Batch(tokens, supervised, positions, tuple(bounds), anchors)
 
 
 def pack(numbers: np.ndarray, lengths: np.ndarray, token_budget: int) -> list[list[int]]:
-    """Share documents out into batches, roughly in the order given."""
+    """Share the documents `numbers` out into batches by first fit, roughly in the order given.
+
+    `lengths` are those of all the store's documents. When too many batches are open, the fullest is closed.
+    """
     batches: list[list[int]] = []
-    room: dict[int, int] = {}  # tokens left in each open batch
+    room: dict[int, int] = {}  # tokens left in each open batch, by its index
     for number, length in zip(numbers.tolist(), lengths[numbers].tolist(), strict=True):
-        chosen = next((index for index, left in room.items() if left >= length), len(batches))
-        if chosen == len(batches):
-            if len(room) == _OPEN_BATCHES:
-                del room[min(room, key=room.__getitem__)]
+        chosen = _first_fit(room, length)
+        if chosen is None:
+            if len(room) == _MAX_OPEN_BATCHES:
+                fullest = min(room, key=lambda index: room[index])
+                del room[fullest]
+            chosen = len(batches)
             batches.append([])
             room[chosen] = token_budget
         batches[chosen].append(number)
@@ -63,8 +78,15 @@ def pack(numbers: np.ndarray, lengths: np.ndarray, token_budget: int) -> list[li
     return batches
 
 
+def _first_fit(room: dict[int, int], length: int) -> int | None:
+    for index, tokens_left in room.items():
+        if tokens_left >= length:
+            return index
+    return None
+
+
 class BatchSchedule:
-    """An endless sequence of batches over some documents, each document once an epoch.
+    """An endless sequence of batches over the documents `numbers`, each document once an epoch.
 
     Draws use NumPy's `RandomState`, whose streams are frozen, so that a run resumes alike after an upgrade.
     """
@@ -72,35 +94,48 @@ class BatchSchedule:
     def __init__(
         self, documents: Documents, numbers: np.ndarray, token_budget: int, num_anchors: int, seed: int
     ) -> None:
-        self.documents, self.numbers = documents, numbers
-        self.token_budget, self.num_anchors, self.seed = token_budget, num_anchors, seed
-        self._sizes: dict[int, int] = {}
-        self._packed: tuple[int, list[list[int]]] | None = None
+        self.documents = documents
+        self.numbers = numbers
+        self.token_budget = token_budget
+        self.num_anchors = num_anchors
+        self.seed = seed
+        self._epoch_sizes: dict[int, int] = {}
+        self._packed_epoch: int | None = None  # only the latest epoch's packing is kept
+        self._packed_batches: list[list[int]] = []
 
     def epoch(self, epoch: int) -> list[list[int]]:
-        if self._packed is None or self._packed[0] != epoch:
-            order = self._random(0, epoch).permutation(self.numbers)
-            self._packed = epoch, pack(order, self.documents.lengths, self.token_budget)
-        return self._packed[1]
+        """The numbers of the documents in each of an epoch's batches."""
+        if epoch != self._packed_epoch:
+            order = self._random(_ORDER_STREAM, epoch).permutation(self.numbers)
+            self._packed_batches = pack(order, self.documents.lengths, self.token_budget)
+            self._packed_epoch = epoch
+        return self._packed_batches
 
     def count_batches(self, epochs: float) -> int:
-        whole = int(epochs)
-        return sum(map(self._size, range(whole))) + round((epochs - whole) * self._size(whole))
+        """How many batches make up so many epochs, the last of which may be a fraction."""
+        whole_epochs = int(epochs)
+        in_whole_epochs = sum(self._epoch_size(epoch) for epoch in range(whole_epochs))
+        return in_whole_epochs + round((epochs - whole_epochs) * self._epoch_size(whole_epochs))
 
     def batch(self, number: int) -> Batch:
-        epoch, index = 0, number
-        while index >= self._size(epoch):
-            index -= self._size(epoch)
+        """The batch at this place in the sequence, with a random sample of at most `num_anchors` of its anchors."""
+        epoch = 0
+        index = number
+        while index >= self._epoch_size(epoch):
+            index -= self._epoch_size(epoch)
             epoch += 1
         chosen = self.epoch(epoch)[index]
-        batch = assemble([(self.documents.tokens(n), self.documents.supervised(n)) for n in chosen], self.token_budget)
-        anchors = np.sort(self._random(1, number).permutation(batch.anchors)[: self.num_anchors])
-        return Batch(batch.tokens, batch.supervised, batch.positions, batch.bounds, anchors)
+        documents = [(self.documents.tokens(one), self.documents.supervised(one)) for one in chosen]
+        batch = assemble(documents, self.token_budget)
+        shuffled = self._random(_ANCHOR_STREAM, number).permutation(batch.anchors)
+        return replace(batch, anchors=np.sort(shuffled[: self.num_anchors]))
 
-    def _size(self, epoch: int) -> int:
-        if epoch not in self._sizes:
-            self._sizes[epoch] = len(self.epoch(epoch))
-        return self._sizes[epoch]
+    def _epoch_size(self, epoch: int) -> int:
+        """An epoch's count of batches, which varies a little with the order of the documents."""
+        if epoch not in self._epoch_sizes:
+            self._epoch_sizes[epoch] = len(self.epoch(epoch))
+        return self._epoch_sizes[epoch]
 
-    def _random(self, purpose: int, number: int) -> np.random.RandomState:
-        return np.random.RandomState([*divmod(self.seed % 2**64, 2**32), purpose, number])
+    def _random(self, stream: int, number: int) -> np.random.RandomState:
+        high, low = divmod(self.seed % 2**64, 2**32)  # RandomState takes its seed as 32-bit integers
+        return np.random.RandomState([high, low, stream, number])
