@@ -16,6 +16,7 @@ import tempfile
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -24,42 +25,66 @@ from draftline.system.hardware import count_cores
 SENTENCE = "the tide turns when the moon pulls water across shallow bays and every harbour keeps its own table of hours"
 
 
+class Measurement(NamedTuple):
+    """One run of `draftline inspect`."""
+
+    report: dict
+    seconds: float
+    processor_seconds: float  # of all its processes
+    peak_bytes: int
+
+
 def write_conversations(path: Path, count: int) -> None:
-    """Short ones, no two alike; one in eight has a second turn."""
-    draw, words = random.Random(0), SENTENCE.split()
+    """Write short conversations, no two alike. One in eight has a second turn."""
+    generator = random.Random(0)
+    words = SENTENCE.split()
+
+    def message(role: str, number: int, max_words: int) -> dict[str, str]:
+        chosen = generator.choices(words, k=generator.randint(3, max_words))
+        return {"role": role, "content": f"{number}: " + " ".join(chosen)}
+
     with path.open("w") as file:
         for number in range(count):
-            messages = [
-                {"role": role, "content": f"{number}: " + " ".join(draw.choices(words, k=draw.randint(3, most)))}
-                for role, most in (("user", 12), ("assistant", 30)) * (1 + (number % 8 == 0))
-            ]
+            messages = [message("user", number, 12), message("assistant", number, 30)]
+            if number % 8 == 0:
+                messages += [message("user", number, 12), message("assistant", number, 30)]
             file.write(json.dumps({"messages": messages}) + "\n")
 
 
 def processor_seconds() -> float:
+    """What this process's finished children have used."""
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
 
 
-def measure(target: str, data: Path, cache: Path) -> tuple[dict, float, float, int]:
-    """The command's report, its seconds, the processor seconds of all its processes, and its peak bytes."""
+def watch_memory(process: psutil.Popen) -> int:
+    """Wait for `process`, and return the peak bytes of it and its workers."""
+    peak_bytes = 0
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            processes = [process, *process.children(recursive=True)]
+            peak_bytes = max(peak_bytes, sum(one.memory_info().rss for one in processes))
+        time.sleep(0.25)
+    return peak_bytes
+
+
+def measure(target: str, data: Path, cache: Path) -> Measurement:
+    """Run `draftline inspect` with `cache` as the user's cache folder."""
     from huggingface_hub.constants import HF_HOME
 
     command = [sys.executable, "-m", "draftline", "inspect", "--target", target, "--data", str(data), "--json"]
     environment = {**os.environ, "XDG_CACHE_HOME": str(cache), "HF_HOME": HF_HOME}
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-        start, used, peak = time.perf_counter(), processor_seconds(), 0
+        start = time.perf_counter()
+        used_before = processor_seconds()
         process = psutil.Popen(command, env=environment, stdout=output, stderr=errors)
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, sum(one.memory_info().rss for one in (process, *process.children(recursive=True))))
-            time.sleep(0.25)
+        peak_bytes = watch_memory(process)
         seconds = time.perf_counter() - start
         output.seek(0)
         errors.seek(0)
         if process.returncode:
             raise SystemExit(errors.read().decode())
-        return json.load(output), seconds, processor_seconds() - used, peak
+        return Measurement(json.load(output), seconds, processor_seconds() - used_before, peak_bytes)
 
 
 def packing(target: str, data: str, token_budget: int, scratch: Path) -> float:
@@ -68,14 +93,14 @@ def packing(target: str, data: str, token_budget: int, scratch: Path) -> float:
     from draftline.data.prepare import prepare
     from draftline.data.read.layouts import Columns
     from draftline.data.schedule import BatchSchedule
-    from draftline.data.split import split_by_record
+    from draftline.data.split import split_by_content
     from draftline.data.store import Documents
     from draftline.data.tokenise import Tokeniser
     from draftline.target.source import Source
 
     tokeniser = Tokeniser(Source.open(TargetOptions(target=target)).chat, Columns(), token_budget)
     documents = Documents(prepare([Path(data)], tokeniser, scratch).folder)
-    training, _ = split_by_record(documents)
+    training, _ = split_by_content(documents)
     batches = BatchSchedule(documents, training, token_budget, num_anchors=1, seed=0).epoch(0)
     return documents.lengths[training].sum() / (len(batches) * token_budget)
 

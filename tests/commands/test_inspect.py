@@ -48,3 +48,13 @@ def test_data_that_does_not_suit_the_target_is_reported_and_unreadable_data_is_r
     output, errors = capsys.readouterr()
     assert output == ""
     assert "--prompt-column" in errors
+
+
+def test_answers_too_short_to_draft_are_reported(target, tmp_path, capsys):
+    cut = [{"prompt": "Q", "response": "A", "finish_reason": "length"}] * 3
+    assert main(arguments(target, tmp_path, cut)) == 0
+    output = capsys.readouterr().out
+    assert "3 no answer has a second token to draft" in output
+    assert "`train` refuses" in output
+    assert main(arguments(target, tmp_path, [*cut, RECORDS[0]])) == 0
+    assert "`train` refuses" not in capsys.readouterr().out

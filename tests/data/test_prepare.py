@@ -56,6 +56,16 @@ def test_every_record_of_mixed_files_is_kept_or_counted_with_its_place(tmp_path)
     assert (prepared.totals["tokens"], prepared.totals["supervised_tokens"]) == (186, 86)
 
 
+def test_duplicates_are_counted_over_all_files_and_mentioned(tmp_path, caplog):
+    prepared = run(
+        tmp_path, write(tmp_path / "a.jsonl", [GOOD] * 2), write(tmp_path / "b.csv", ["prompt,answer", "Q,A"])
+    )
+    with caplog.at_level("INFO", "draftline"):
+        prepared.log_counts(100)
+    assert prepared.counts()["duplicates"] == 2
+    assert "2 records are duplicates" in caplog.text
+
+
 def test_a_mostly_bad_last_file_ends_the_job_before_the_first_is_tokenised(tmp_path, monkeypatch):
     monkeypatch.setattr(module, "_write_store", lambda *arguments: pytest.fail("tokenising began"))
     good, bad = write(tmp_path / "a.jsonl", [GOOD] * 3000), write(tmp_path / "b.jsonl", [GOOD, "{", "{"] * 1000)
@@ -94,7 +104,7 @@ def test_workers_give_the_same_store_as_one_process(tmp_path, monkeypatch):
 
 
 def test_a_second_run_starts_from_the_cache_unless_something_changed(tmp_path, monkeypatch, user_cache):
-    monkeypatch.setattr(cache, "_LEAST_RECORDS", 1)
+    monkeypatch.setattr(cache, "_MIN_RECORDS", 1)
     path, chat = write(tmp_path / "a.jsonl", [GOOD, GOOD, "{"]), chat_for("qwen3")
     first = run(tmp_path / "one", path, chat=chat)
     moved = path.rename(tmp_path / "moved.jsonl")
@@ -116,7 +126,7 @@ def test_a_second_run_starts_from_the_cache_unless_something_changed(tmp_path, m
 
 
 def test_a_damaged_store_is_made_again_and_a_useless_cache_is_no_fault(tmp_path, monkeypatch):
-    monkeypatch.setattr(cache, "_LEAST_RECORDS", 1)
+    monkeypatch.setattr(cache, "_MIN_RECORDS", 1)
     (tmp_path / "cache").touch()
     path = write(tmp_path / "a.jsonl", [GOOD])
     (run(tmp_path / "store", path).folder / "tokens.bin").write_bytes(b"")

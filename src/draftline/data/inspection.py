@@ -5,12 +5,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Span:
+    """A stretch of a document whose tokens are all supervised, or all not."""
+
     text: str
     supervised: bool
 
 
 @dataclass(frozen=True)
 class Inspection:
+    """Counts of records, documents and tokens, and some documents as text. The fields are the keys of `--json`."""
+
     records: int
     kept: int
     dropped: dict[str, int]  # reason to count; with `kept`, they add up to `records`
@@ -25,4 +29,4 @@ class Inspection:
     supervised_tokens: int
     lengths: dict[str, int]  # of documents: min, median, p90, p99 and max
     histogram: list[tuple[int, int]]  # a power of two, and how many documents are over half of it and within it
-    samples: list[list[Span]]
+    samples: list[list[Span]]  # documents from evenly spaced places

@@ -1,61 +1,71 @@
 """Tokenise the user's files once, on all cores, into a store of documents."""
 
-import hashlib
-import json
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from draftline.data import cache, store
-from draftline.data.read.inputs import digest_files
+from draftline.data.groups import count_duplicates
+from draftline.data.naming import StoreNames, default_sources, name_store
+from draftline.data.read.faults import Unusable
 from draftline.data.read.layouts import Columns
 from draftline.data.read.ledger import RecordLedger, screen
 from draftline.data.read.records import read_records
-from draftline.data.tokenise import Chunk, Outcome, Tokeniser
+from draftline.data.split import split_by_record
+from draftline.data.tokenise import NO_ANCHOR, Chunk, Outcome, Tokeniser
 from draftline.errors import InputError
 from draftline.system.files import new_folder
 from draftline.system.hardware import count_cores
 from draftline.system.progress import advance, log
 from draftline.system.workers import map_in_workers
 
-# Raise this with any change that gives other documents for the same files, or cached stores will hide it.
-_RULES_VERSION = 2
 _TASK = "Tokenising"
 _CHUNK_RECORDS = 500
 _CHUNK_CHARACTERS = 1 << 20
 _CHUNKS_WITHOUT_WORKERS = 4  # starting a worker takes about as long as these
-_MOST_LAYOUTS = 20
-_ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+_MAX_LAYOUTS = 20
+_WORKER_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error"}
 
 
 @dataclass
 class Prepared:
+    """A verified store, and the account of the records that went into it."""
+
     folder: Path
     digest: str  # of the documents
     ledger: RecordLedger
-    # `tokens`, `supervised_tokens`, and the kept records that are `cut`, `unanswered` or have `lost_reasoning`
+    # `tokens`, `supervised_tokens`, and the kept records that are `cut`, `unanswered`, `duplicates` of an earlier one
+    # or have `lost_reasoning`
     totals: Counter[str]
     layouts: Counter[str]  # kept records, by the columns that they were read from
 
     def counts(self) -> dict[str, Any]:
-        totals = {name: self.totals[name] for name in ("cut", "tokens", "supervised_tokens")}
+        """The counts that a run records."""
         return {
             "records": self.ledger.records,
             "kept": self.ledger.kept,
             "dropped": dict(self.ledger.dropped),
-            **totals,
+            "cut": self.totals["cut"],
+            "tokens": self.totals["tokens"],
+            "supervised_tokens": self.totals["supervised_tokens"],
+            "duplicates": self.totals["duplicates"],
         }
 
     def log_counts(self, max_length: int) -> None:
-        ledger, totals = self.ledger, self.totals
+        """Tell the user how much data there is, and warn of what was lost."""
+        ledger = self.ledger
+        totals = self.totals
         log.info(
             f"Data: {ledger.kept:,} of {ledger.records:,} records, {totals['tokens']:,} tokens, "
             f"{totals['supervised_tokens']:,} supervised."
         )
+        if totals["duplicates"]:
+            log.info(f"{totals['duplicates']:,} records are duplicates of earlier ones.")
         if totals["cut"]:
             log.warning(f"{totals['cut']:,} records were cut at --max-length {max_length}.")
         if totals["lost_reasoning"]:
@@ -65,72 +75,158 @@ class Prepared:
 
 
 def prepare(files: Sequence[Path], tokeniser: Tokeniser, parent: Path, *, is_lenient: bool = False) -> Prepared:
-    """The store of `files`, a folder within `parent`. It is made unless it is there or in the user's cache."""
-    settings = [store.FORMAT_VERSION, _RULES_VERSION, tokeniser.max_length, astuple(tokeniser.columns)]
-    key = json.dumps([settings, tokeniser.chat.digest(), digest_files(files), _stand_ins(files)])
-    folder = parent / hashlib.sha256(key.encode()).hexdigest()[:24]
-    if store.read_index(folder) is None:
-        cache.restore(folder)
-    if store.read_index(folder) is None:
-        screen(files, tokeniser.columns, tokeniser.tokenise, is_lenient)
-        _write_store(folder, tokeniser, RecordLedger(files, is_lenient))
-    index = store.read_index(folder)
-    assert index is not None
-    ledger = RecordLedger.from_json(index["ledger"], files, is_lenient)
-    ledger.close()  # a store that `inspect` made may hold what `train` refuses
-    return Prepared(folder, index["content"], ledger, Counter(index["totals"]), Counter(index["layouts"]))
+    """The store of `files`, a folder within `parent`. It is made unless a sound one is there or in the user's cache.
+
+    `is_lenient` accepts data that could not be trained on, so that it can be looked at.
+    """
+    names = name_store(files, tokeniser)
+    prepared = _reuse_store(parent, names, files, is_lenient)
+    if prepared is None:
+        folder = parent / names.current
+        index = cache.restore(folder)
+        if index is None:
+            screen(files, tokeniser.columns, partial(_try_record, tokeniser), is_lenient)
+            index = _write_store(folder, tokeniser, RecordLedger(files, is_lenient))
+        prepared = _from_index(folder, index, files, is_lenient)
+    _check_usable(prepared.ledger)  # a store that `inspect` made may hold what `train` refuses
+    return prepared
 
 
-def _stand_ins(files: Sequence[Path]) -> list[str]:
-    """The source of each file's records that name none."""
-    return [path.name for path in files] if len(files) > 1 else [""]
+def _reuse_store(parent: Path, names: StoreNames, files: Sequence[Path], is_lenient: bool) -> Prepared | None:
+    """A sound store that is already in `parent`, if there is one.
+
+    One made under earlier rules comes first, because a stopped run must resume on the documents that it began with.
+    """
+    warnings = []
+    for name in (*names.earlier, names.current):
+        folder = parent / name
+        if not folder.exists():
+            continue
+        try:
+            prepared = _from_index(folder, store.verify(folder), files, is_lenient)
+        except store.DamagedStore as damage:
+            warnings.append(f"The documents in {folder} are damaged ({damage}), so they are made again.")
+            continue
+        if name == names.current:
+            return prepared
+        documents = store.Documents(folder)
+        if documents.has_anchor(split_by_record(documents).training):  # earlier rules let data without any through
+            prepared.totals["duplicates"] = count_duplicates(documents)
+            return prepared
+    for warning in warnings:
+        log.warning(warning)
+    return None
 
 
-def _write_store(folder: Path, tokeniser: Tokeniser, ledger: RecordLedger) -> None:
-    totals: Counter[str] = Counter()
-    layouts: Counter[str] = Counter()
-    sources, stand_ins = store.Sources(), _stand_ins(ledger.files)
+def _from_index(folder: Path, index: dict[str, Any], files: Sequence[Path], is_lenient: bool) -> Prepared:
+    try:
+        ledger = RecordLedger.from_json(index["ledger"], files, is_lenient)
+        ledger.describe_dropped()  # the first release's index has no checksum, so only use shows its damage
+        return Prepared(folder, index["content"], ledger, Counter(index["totals"]), Counter(index["layouts"]))
+    except (LookupError, TypeError, ValueError) as error:
+        raise store.DamagedStore("the account of its records cannot be read") from error
 
-    def count(outcomes: Iterator[Outcome]) -> Iterator[store.Piece]:
-        for outcome in outcomes:
-            for line, fault in outcome.faults:
-                if fault:
-                    ledger.drop(outcome.file, line, fault)
-                else:
-                    ledger.keep(outcome.file)
-            totals.update(outcome.totals)
-            for layout, number in outcome.layouts.items():
-                layouts[layout if layout in layouts or len(layouts) < _MOST_LAYOUTS else "others"] += number
-            sources.extend(name or stand_ins[outcome.file] for name in outcome.sources)
-            advance(_TASK, ledger.records, None)
-            assert outcome.piece is not None
-            yield outcome.piece
 
+def _check_usable(ledger: RecordLedger) -> None:
+    """Refuse data that is mostly bad, or that leaves nothing to train on."""
+    if ledger.dropped[NO_ANCHOR] and not ledger.kept and not ledger.is_lenient:
+        raise InputError(
+            f"There is nothing to draft in {', '.join(map(str, ledger.files[:3]))}: a drafter learns the tokens that "
+            f"follow an answer's first. Dropped records. {ledger.describe_dropped()}. Give longer answers, or raise "
+            "--max-length or --max-new-tokens if that cut them. A loss mask must have two supervised tokens in a row."
+        )
+    ledger.close()
+
+
+def _try_record(tokeniser: Tokeniser, value: Any) -> None:
+    """Raise `Unusable` for a record that counts against its file."""
+    try:
+        tokeniser.tokenise(value)
+    except Unusable as fault:
+        if fault.reason != NO_ANCHOR:
+            raise
+
+
+class _Tally:
+    """What the index will say of the records, gathered while their documents are written."""
+
+    def __init__(self, ledger: RecordLedger) -> None:
+        self.ledger = ledger
+        self.totals: Counter[str] = Counter()
+        self.layouts: Counter[str] = Counter()
+        self.sources = store.Sources()
+        self._default_sources = default_sources(ledger.files)
+        # Answers too short to draft are no sign of a wrong file, so the ledger learns of them after judging the files.
+        self._without_anchor = RecordLedger(ledger.files, is_lenient=True)
+
+    def count(self, outcome: Outcome) -> store.Piece:
+        """Account for a chunk, and pass its documents on."""
+        for line, fault in outcome.verdicts:
+            if fault is None:
+                self.ledger.keep(outcome.file)
+            elif fault.reason == NO_ANCHOR:
+                self.ledger.keep(outcome.file)
+                self._without_anchor.drop(outcome.file, line, fault)
+            else:
+                self.ledger.drop(outcome.file, line, fault)
+        self.totals.update(outcome.totals)
+        for layout, count in outcome.layouts.items():
+            if layout not in self.layouts and len(self.layouts) >= _MAX_LAYOUTS:
+                layout = "others"
+            self.layouts[layout] += count
+        for source in outcome.sources:
+            self.sources.append(source or self._default_sources[outcome.file])
+        advance(_TASK, self.ledger.records, None)
+        return outcome.piece
+
+    def close(self) -> None:
+        """Move the records without an anchor from the kept to the dropped, and refuse data that cannot be used."""
+        self.ledger.kept -= self._without_anchor.records
+        self.ledger.dropped.update(self._without_anchor.dropped)
+        self.ledger.places.update(self._without_anchor.places)
+        _check_usable(self.ledger)
+
+
+def _write_store(folder: Path, tokeniser: Tokeniser, ledger: RecordLedger) -> dict[str, Any]:
+    """Tokenise the ledger's files into a new store, offer that to the cache, and return its index."""
+    tally = _Tally(ledger)
     try:
         with new_folder(folder) as draft, closing(_tokenise_all(ledger.files, tokeniser)) as outcomes:
-            content = store.write_arrays(draft, count(outcomes))
-            ledger.close()
-            store.write_index(draft, sources, content=content, ledger=ledger.to_json(), totals=totals, layouts=layouts)
+            content = store.write_arrays(draft, map(tally.count, outcomes))
+            tally.close()
+            if ledger.kept:
+                tally.totals["duplicates"] = count_duplicates(store.Documents(draft))
+            index = {"content": content, "ledger": ledger.to_json(), "totals": tally.totals, "layouts": tally.layouts}
+            store.write_index(draft, tally.sources, **index)
     except OSError as error:
         raise InputError(f"Cannot write documents to {folder.parent}: {error.strerror}. Make room there.") from error
     advance(_TASK, ledger.records, ledger.records)
     cache.keep(folder, ledger.records)
+    return index
 
 
 def _tokenise_all(files: Sequence[Path], tokeniser: Tokeniser) -> Generator[Outcome, None, None]:
-    chunks, num_cores = _chunks(files, tokeniser.columns), count_cores()
-    yield from map(tokeniser, islice(chunks, _CHUNKS_WITHOUT_WORKERS if num_cores > 1 else None))
-    yield from map_in_workers(tokeniser, chunks, [_ONE_THREAD] * num_cores)
+    """Each chunk's outcome, in order. The first few are done here, so that little data starts no worker."""
+    chunks = _read_chunks(files, tokeniser.columns)
+    num_cores = count_cores()
+    if num_cores == 1:
+        yield from map(tokeniser, chunks)
+        return
+    yield from map(tokeniser, islice(chunks, _CHUNKS_WITHOUT_WORKERS))
+    yield from map_in_workers(tokeniser, chunks, [_WORKER_ENVIRONMENT] * num_cores)
 
 
-def _chunks(files: Sequence[Path], columns: Columns) -> Iterator[Chunk]:
+def _read_chunks(files: Sequence[Path], columns: Columns) -> Iterator[Chunk]:
+    """The files' records, in chunks that are bounded in count and in size."""
     for file, path in enumerate(files):
-        records, size = [], 0
+        records = []
+        num_characters = 0
         for record in read_records(path, columns):
             records.append(record)
-            size += len(record.value if isinstance(record.value, str) else str(record.value))
-            if len(records) == _CHUNK_RECORDS or size > _CHUNK_CHARACTERS:
+            num_characters += len(str(record.value))
+            if len(records) == _CHUNK_RECORDS or num_characters > _CHUNK_CHARACTERS:
                 yield Chunk(file, records)
-                records, size = [], 0
+                records = []
+                num_characters = 0
         if records:
             yield Chunk(file, records)

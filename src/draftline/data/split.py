@@ -7,7 +7,7 @@ import numpy as np
 from draftline.data.groups import group_records, hash_records
 from draftline.data.store import Documents
 
-_MOST_HELD_OUT = 128
+_MAX_HELD_OUT = 128
 _HOLD_OUT_ONE_IN = 50
 _MAX_RECORDS_VALIDATED = 4  # of one group
 
@@ -25,7 +25,7 @@ def split_by_record(documents: Documents) -> Split:
     Whole records are held out, one in fifty, whatever the seed, so that runs on the same data can be compared.
     """
     num_records = int(documents.records[-1]) + 1
-    num_held_out = min(max(num_records // 50, 1), _MOST_HELD_OUT, num_records - 1)
+    num_held_out = min(max(num_records // 50, 1), _MAX_HELD_OUT, num_records - 1)
     held_out = np.isin(documents.records, np.random.RandomState(0).permutation(num_records)[:num_held_out])
     return Split(np.flatnonzero(~held_out), np.flatnonzero(held_out))
 
@@ -51,7 +51,7 @@ def split_by_content(documents: Documents) -> Split:
 def _choose_groups(sizes: np.ndarray) -> np.ndarray:
     """The groups to hold out, given each one's count of records. They come in order of hash, which is random."""
     num_groups = len(sizes)
-    num_held_out = min(max(num_groups // _HOLD_OUT_ONE_IN, 1), _MOST_HELD_OUT, num_groups - 1)
+    num_held_out = min(max(num_groups // _HOLD_OUT_ONE_IN, 1), _MAX_HELD_OUT, num_groups - 1)
     # An unusually large group would take too much from training.
     median = np.sort(sizes)[(num_groups - 1) // 2]
     max_size = np.clip(sizes.sum() // 10, median, 8 * median)

@@ -1,30 +1,52 @@
 """From records to documents: the work that `prepare` shares out. Workers import this, so it must not import PyTorch."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from draftline.data import store
 from draftline.data.chat.tokens import Chat, Tokenised
-from draftline.data.read.conversations import Document
+from draftline.data.read.conversations import Conversation, Document
 from draftline.data.read.faults import Unusable
 from draftline.data.read.layouts import Columns, recognise
 from draftline.data.read.records import Record
 
+NO_ANCHOR = "no answer has a second token to draft"
+
 
 class Chunk(NamedTuple):
-    file: int
+    """Consecutive records of one file: a worker's unit of work."""
+
+    file: int  # its place among the files
     records: list[Record]
+
+
+class TokenisedRecord(NamedTuple):
+    """What became of a record that is kept."""
+
+    tokenised: Tokenised
+    layout: str  # the columns that it was read from
+    source: str | None
+
+
+class Verdict(NamedTuple):
+    """Whether a record is kept."""
+
+    line: int
+    fault: Unusable | None  # why it is dropped, if it is
 
 
 @dataclass
 class Outcome:
+    """What became of a chunk."""
+
     file: int
-    faults: list[tuple[int, Unusable | None]] = field(default_factory=list)  # for each record, with its line
-    totals: Counter[str] = field(default_factory=Counter)
-    layouts: Counter[str] = field(default_factory=Counter)
-    sources: list[str | None] = field(default_factory=list)  # for each kept record
-    piece: store.Piece | None = None
+    verdicts: list[Verdict]  # for each record
+    sources: list[str | None]  # for each kept record
+    layouts: Counter[str]  # kept records, by the columns that they were read from
+    totals: Counter[str]  # as in `Prepared`
+    piece: store.Piece
 
 
 @dataclass(frozen=True)
@@ -35,41 +57,77 @@ class Tokeniser:
     columns: Columns
     max_length: int
 
-    def tokenise(self, value: Any) -> tuple[Tokenised, str, str | None]:
-        """A record's documents, layout and source. A prompt without an answer gives one with nothing supervised."""
-        content, layout = recognise(value, self.columns)
-        limit = self.max_length
-        if isinstance(content, Document):
-            if not all(0 <= token < self.chat.vocabulary_size for token in content.tokens):
-                raise Unusable("token ids outside the target's vocabulary")
-            cut = Document(content.tokens[:limit], content.supervised[:limit])
-            result = Tokenised([cut] if any(cut.supervised) else [], any(content.supervised[limit:]))
-        elif content.is_unanswered():
-            prompt = self.chat.prompt_tokens(content)
-            result = (
-                Tokenised([Document(prompt, [False] * len(prompt))]) if len(prompt) < limit else Tokenised([], True)
-            )
-        else:
-            result = self.chat.tokenise(content, limit)
-        if not result.documents:
-            raise Unusable(f"no answer within --max-length {limit}" if result.is_cut else "nothing to supervise")
-        return result, layout, None if isinstance(content, Document) else content.source
-
     def __call__(self, chunk: Chunk) -> Outcome:
-        outcome, kept = Outcome(chunk.file), []
+        """Tokenise a chunk's records, and account for each."""
+        verdicts = []
+        kept = []
         for line, value in chunk.records:
             try:
-                result, layout, source = self.tokenise(value)
+                kept.append(self.tokenise(value))
             except Unusable as fault:
-                outcome.faults.append((line, fault))
-                continue
-            kept.append(result.documents)
-            outcome.faults.append((line, None))
-            outcome.sources.append(source)
-            outcome.layouts[layout] += 1
-            outcome.totals["cut"] += result.is_cut
-            outcome.totals["lost_reasoning"] += result.lost_reasoning
-            outcome.totals["unanswered"] += not any(result.documents[0].supervised)
-        outcome.piece = store.to_piece(kept)
-        outcome.totals.update(tokens=len(outcome.piece.tokens), supervised_tokens=int(outcome.piece.supervised.sum()))
-        return outcome
+                verdicts.append(Verdict(line, fault))
+            else:
+                verdicts.append(Verdict(line, None))
+
+        results = [record.tokenised for record in kept]
+        piece = store.to_piece([result.documents for result in results])
+        totals = Counter(
+            tokens=len(piece.tokens),
+            supervised_tokens=int(piece.supervised.sum()),
+            cut=sum(result.is_cut for result in results),
+            lost_reasoning=sum(result.lost_reasoning for result in results),
+            unanswered=sum(map(_is_unanswered, results)),
+        )
+        sources = [record.source for record in kept]
+        layouts = Counter(record.layout for record in kept)
+        return Outcome(chunk.file, verdicts, sources, layouts, totals, piece)
+
+    def tokenise(self, value: Any) -> TokenisedRecord:
+        """Tokenise one record, or raise `Unusable`. A prompt without an answer gives a document with no loss mask."""
+        content, layout = recognise(value, self.columns)
+        if isinstance(content, Document):
+            record = TokenisedRecord(self._take_token_ids(content), layout, source=None)
+        elif content.is_unanswered():
+            record = TokenisedRecord(self._tokenise_prompt(content), layout, content.source)
+        else:
+            record = TokenisedRecord(self.chat.tokenise(content, self.max_length), layout, content.source)
+        self._check_trainable(record.tokenised)
+        return record
+
+    def _take_token_ids(self, document: Document) -> Tokenised:
+        if not all(0 <= token < self.chat.vocabulary_size for token in document.tokens):
+            raise Unusable("token ids outside the target's vocabulary")
+        result = Tokenised(is_cut=any(document.supervised[self.max_length :]))
+        start = Document(document.tokens[: self.max_length], document.supervised[: self.max_length])
+        if any(start.supervised):
+            result.documents.append(start)
+        return result
+
+    def _tokenise_prompt(self, conversation: Conversation) -> Tokenised:
+        prompt = self.chat.prompt_tokens(conversation)
+        if len(prompt) >= self.max_length:
+            return Tokenised(is_cut=True)
+        return Tokenised([Document(prompt, [False] * len(prompt))])
+
+    def _check_trainable(self, result: Tokenised) -> None:
+        """Raise `Unusable` for a record that could teach a drafter nothing."""
+        if not result.documents:
+            if result.is_cut:
+                raise Unusable(f"no answer within --max-length {self.max_length}")
+            raise Unusable("nothing to supervise")
+        if any(map(_has_anchor, result.documents)):
+            return
+        if self.columns.ignores_answers or _is_unanswered(result):  # the target has yet to write the answers
+            return
+        if result.is_cut:
+            raise Unusable(NO_ANCHOR, f"cut by --max-length {self.max_length}")
+        raise Unusable(NO_ANCHOR)
+
+
+def _is_unanswered(result: Tokenised) -> bool:
+    return not any(result.documents[0].supervised)
+
+
+def _has_anchor(document: Document) -> bool:
+    """Whether two supervised tokens come in a row: an anchor, and a token to draft after it."""
+    return (True, True) in pairwise(document.supervised)
