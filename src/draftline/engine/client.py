@@ -1,9 +1,10 @@
-"""Requests to an OpenAI-compatible server, with our policy for deadlines and retries.
+"""Requests to OpenAI-compatible servers: someone's, with our policy for deadlines and retries, and our own.
 
 The API key appears in no message, and redirects are not followed, since that could hand the key to another address.
 """
 
 import email.utils
+import http.client
 import json
 import math
 import os
@@ -12,10 +13,12 @@ import ssl
 import threading
 import time
 import urllib.parse
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import httpx
 
+from draftline.engine.protocol import read_token_ids
 from draftline.errors import InputError
 
 KEY_VARIABLE = "OPENAI_API_KEY"
@@ -204,7 +207,59 @@ class Client:
         if self._key:
             escaped_key = json.dumps(self._key)[1:-1]
             text = text.replace(self._key, "[key]").replace(escaped_key, "[key]")
-        return " ".join(text.split())[:_MAX_QUOTED_CHARACTERS]
+        return _one_short_line(text)
+
+
+class LoopbackClient:
+    """A client for a server that we started, which thousands of threads may share.
+
+    It uses no proxy and never retries. Each request has its own connection, since httpx's pool goes through all of
+    its connections at every request. Failures are `Rejected` (HTTP 4xx) or `Unavailable`.
+    """
+
+    def __init__(self, url: str, key: str, timeout: float | None = None) -> None:
+        """`url` has no path. Without a `timeout` in seconds, a request waits for as long as the server lives."""
+        self._address = urllib.parse.urlsplit(url).netloc
+        self._headers = {"Content-Type": "application/json", "Authorization": f"Bearer {key}", "Connection": "close"}
+        self._timeout = timeout
+
+    def complete(self, body: dict[str, Any]) -> list[int]:
+        """Send a `completion_request`, and return the answer's tokens, with the stop token if it reached one."""
+        content = self.send("/v1/completions", body)
+        try:
+            choice = json.loads(content)["choices"][0]
+            tokens = read_token_ids(choice)
+            finish_reason = choice["finish_reason"]
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise Unavailable(None, "the reply is not a completion") from error
+        if finish_reason not in ("stop", "length"):  # a server that is shutting down sends half an answer as "abort"
+            raise Unavailable(None, f"finish_reason is {finish_reason}")
+        if not tokens:
+            raise Unavailable(None, "the reply has no token ids")
+        return tokens
+
+    def send(self, path: str, body: dict[str, Any] | None = None) -> bytes:
+        """POST `body`, or GET if there is none, and return the reply's content. `path` is whole, as in /v1/models."""
+        try:
+            with closing(http.client.HTTPConnection(self._address, timeout=self._timeout)) as connection:
+                if body is None:
+                    connection.request("GET", path, headers=self._headers)
+                else:
+                    connection.request("POST", path, json.dumps(body).encode(), self._headers)
+                response = connection.getresponse()
+                content = response.read()
+        except (OSError, http.client.HTTPException) as error:
+            raise Unavailable(None, str(error)) from error
+        if response.status == 200:
+            return content
+        problem = _one_short_line(content.decode(errors="replace"))
+        if 400 <= response.status < 500:
+            raise Rejected(response.status, problem)
+        raise Unavailable(response.status, problem)
+
+
+def _one_short_line(text: str) -> str:
+    return " ".join(text.split())[:_MAX_QUOTED_CHARACTERS]
 
 
 def _read_key() -> str:

@@ -1,5 +1,6 @@
-"""A conversation as a request for an OpenAI chat completion."""
+"""The bodies of OpenAI-compatible requests, and the token ids in their replies."""
 
+from collections.abc import Collection
 from typing import Any
 
 from draftline.data.chat.template import encode_arguments
@@ -7,6 +8,37 @@ from draftline.data.read.conversations import Conversation
 from draftline.data.read.messages import Message
 
 _OUR_OWN_KEYS = ("weight", "token_ids", "token_check")
+
+# What a request omits comes from the server's defaults or the model's generation_config.json. Verification applies no
+# filter or penalty, so none may shape the answers. OpenAI's own protocol has the first group.
+STANDARD_SAMPLING = {"top_p": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+EXTRA_SAMPLING = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+def completion_request(
+    prompt: list[int], max_tokens: int, temperature: float, seed: int, stop_tokens: Collection[int]
+) -> dict[str, Any]:
+    """The body for /v1/completions of a server with one model: token ids in and out, so no template takes part."""
+    body: dict[str, Any] = {
+        "prompt": prompt,
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "stop_token_ids": sorted(stop_tokens),
+        "return_token_ids": True,
+        **STANDARD_SAMPLING,
+        **EXTRA_SAMPLING,
+    }
+    if temperature:  # a seed costs vLLM a generator of its own, which greedy decoding would not use
+        body["seed"] = seed
+    return body
+
+
+def read_token_ids(choice: dict[str, Any]) -> list[Any]:
+    """The answer's tokens in one of a reply's `choices`, as vLLM, SGLang or llama.cpp gives them. Empty if absent."""
+    if tokens := choice.get("token_ids") or choice.get("response_token_ids"):
+        return tokens
+    logprobs = choice.get("logprobs") or {}
+    return [entry.get("id") for entry in logprobs.get("content") or ()]
 
 
 def chat_request(

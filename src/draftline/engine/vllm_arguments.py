@@ -1,0 +1,117 @@
+"""The flags that any `vllm serve` of a target needs, and how many GPUs and sequences a copy of it takes.
+
+`precision` is `--target-precision` throughout: "fp32", "bf16", "fp8", or None for the checkpoint's own.
+"""
+
+import os
+from typing import NamedTuple
+
+from draftline.engine.model import ServedModel
+from draftline.errors import InputError
+from draftline.system.gpus import DeviceSpec
+
+MEMORY_SHARE = 0.9  # for --gpu-memory-utilization; it leaves room for the CUDA contexts of our own processes
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp8": "bfloat16"}
+_WORKSPACE_SHARE = 0.08  # of a GPU, for activations, logits and CUDA graphs
+_MIN_CACHE_SHARE = 0.15  # of a copy's GPUs; with less, too few sequences run at a time
+_LARGE_GPU_BYTES = 70 << 30
+
+
+class BatchLimits(NamedTuple):
+    """The values of --max-num-seqs and --max-num-batched-tokens."""
+
+    max_sequences: int
+    max_tokens: int
+
+
+def model_arguments(model: ServedModel, precision: str | None, tensor_parallel: int = 1) -> list[str]:
+    """The arguments after `vllm serve` that load this model as we run it, beginning with its name."""
+    arguments = [model.name]
+    if precision:
+        arguments += ["--dtype", _DTYPES[precision]]
+    if precision == "fp8" and not model.quantisation:
+        arguments += ["--quantization", "fp8_per_channel"]  # scales for each row and token, as in our own FP8
+    if model.trust_remote_code:
+        arguments.append("--trust-remote-code")
+    if model.has_vision_tower:
+        arguments.append("--language-model-only")
+    if tensor_parallel > 1:
+        arguments += ["--tensor-parallel-size", str(tensor_parallel)]
+    # Otherwise generation_config.json fills in what a request omits, and a penalty changes even greedy text.
+    return [*arguments, "--generation-config", "vllm"]
+
+
+def offline_batch_limits(device: DeviceSpec) -> BatchLimits:
+    """The limits that vLLM's offline API chooses on this GPU. Its server's favour latency."""
+    if device.memory >= _LARGE_GPU_BYTES and "a100" not in device.name.lower():
+        return BatchLimits(max_sequences=1024, max_tokens=16384)
+    return BatchLimits(max_sequences=256, max_tokens=8192)
+
+
+def cache_room(model: ServedModel, device: DeviceSpec, precision: str | None, tensor_parallel: int = 1) -> int:
+    """About how many bytes one copy has for keys, values and recurrent state. Negative if the weights do not fit."""
+    usable = (MEMORY_SHARE - _WORKSPACE_SHARE) * device.memory * tensor_parallel
+    return int(usable) - model.weight_bytes(precision)
+
+
+def sequences_that_fit(
+    model: ServedModel,
+    device: DeviceSpec,
+    precision: str | None,
+    tensor_parallel: int = 1,
+    *,
+    num_tokens: float,
+    num_draft_tokens: int = 0,
+    drafter_bytes: int = 0,
+) -> int:
+    """About how many sequences of `num_tokens` one copy can hold, and at least 1.
+
+    A target with recurrent layers does not start if --max-num-seqs is far above this. Each drafted token costs a
+    sequence one more recurrent state.
+    """
+    room = cache_room(model, device, precision, tensor_parallel) - drafter_bytes
+    sequence_bytes = model.cache_bytes(num_tokens, precision) + num_draft_tokens * model.state_bytes_per_sequence
+    return max(1, int(room / max(1.0, sequence_bytes)))
+
+
+def gpus_per_copy(
+    model: ServedModel, device: DeviceSpec, precision: str | None, num_gpus: int, given: int | None = None
+) -> int:
+    """`given`, which is --tensor-parallel, or else the fewest GPUs that leave a useful cache, or else the most."""
+    allowed = [count for count in range(1, max(1, num_gpus) + 1) if _can_split(model, count)]
+    if given is None:
+        powers_of_two = [count for count in allowed if count.bit_count() == 1]  # these divide the other widths too
+        for count in powers_of_two:
+            if cache_room(model, device, precision, count) >= _MIN_CACHE_SHARE * count * device.memory:
+                return count
+        return powers_of_two[-1]
+    if given not in allowed:
+        raise InputError(
+            f"--tensor-parallel {given} cannot be used with {num_gpus} GPUs and the {model.num_heads} heads "
+            f"({model.num_kv_heads} for keys and values) of {model.name}. Choose from {', '.join(map(str, allowed))}."
+        )
+    return given
+
+
+def _can_split(model: ServedModel, num_gpus: int) -> bool:
+    """Query heads are divided among the GPUs. KV heads are divided or repeated."""
+    if model.num_heads % num_gpus:
+        return False
+    return model.num_kv_heads % num_gpus == 0 or num_gpus % model.num_kv_heads == 0
+
+
+def visible_gpus(num_gpus: int) -> list[str]:
+    """The names of this process's GPUs, as a child's CUDA_VISIBLE_DEVICES takes them."""
+    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
+        return [name.strip() for name in visible.split(",")[:num_gpus]]
+    return [str(index) for index in range(num_gpus)]
+
+
+def gpu_sets(num_gpus: int, tensor_parallel: int) -> list[list[str] | None]:
+    """The GPUs of each copy, for `running_vllm`. Without a GPU, there is one copy, which takes what it finds."""
+    if not num_gpus:
+        return [None]
+    names = visible_gpus(num_gpus)
+    starts = range(0, num_gpus - tensor_parallel + 1, tensor_parallel)
+    return [names[start : start + tensor_parallel] for start in starts]
