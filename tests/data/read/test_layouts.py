@@ -162,6 +162,13 @@ def test_token_ids_with_a_mask(more):
     assert trained({"input_ids": [64, 65, 66, 258], **more}) == [["c<|im_end|>"]]
 
 
+@pytest.mark.parametrize("values", [("", json.dumps(ARGUMENTS)), (json.dumps(ARGUMENTS), "")])
+def test_an_empty_call_beside_another_adds_nothing(values):
+    calls = [{"from": "function_call", "value": value} for value in values]
+    expected = assistant("", tool_calls=[{"type": "function", "function": ARGUMENTS}])
+    assert read({"messages": [user("Q"), *calls]}).messages == [user("Q"), expected]
+
+
 def nested(depth):
     return json.loads("[" * depth + "]" * depth)
 

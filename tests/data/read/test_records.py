@@ -2,6 +2,9 @@ import csv
 import gzip
 import io
 import json
+import math
+import subprocess
+import sys
 
 import pyarrow
 import pyarrow.feather
@@ -10,8 +13,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from draftline.data.read import json_text, records
-from draftline.data.read.faults import MAX_CHARACTERS, TOO_LARGE, Unusable
+from draftline.data.read import json_arrays, records
+from draftline.data.read.faults import MAX_CHARACTERS, NOT_UTF8, TOO_LARGE, Unusable, load_json
 from draftline.data.read.layouts import Columns, recognise
 from draftline.data.read.records import read_records
 from draftline.errors import InputError
@@ -118,6 +121,9 @@ def test_flags_name_a_tables_columns(tmp_path):
         ("a.jsonl", '{"prompt": "a\n\n{"prompt": "b"}\n', [(1, "broken JSON"), (3, ("b",))]),
         ("a.json", '[\n{"prompt": oops},\n{"prompt":\n"b"},\n"c"]', [(2, "broken JSON"), (3, ("b",)), (5, ("c",))]),
         ("a.json", '[{\n"prompt": "a\n},\n{"prompt": "b"}]', [(1, "broken JSON"), (4, ("b",))]),
+        ("a.json", '[NaN, // "x, {\n{"prompt": "b"}]', [(1, "not a JSON object"), (2, ("b",))]),
+        ("a.json", b'[\n{"prompt": "\xff"},\n{"prompt": "b"}]', [(2, NOT_UTF8), (3, ("b",))]),
+        ("a.jsonl", '{\0prompt": "a"}\n{"prompt": "b"}\n', [(1, "broken JSON"), (2, ("b",))]),
         (
             "a.csv",
             'prompt,answer\n"a\nb",c\nd,e,f\n"g"h,i\nj\nk,l\n',
@@ -129,12 +135,88 @@ def test_flags_name_a_tables_columns(tmp_path):
                 (7, ("k", "l")),
             ],
         ),
-        ("a.csv", "prompt\ncafé\ntea\n".encode("cp1252"), [(2, "not UTF-8 (save the file as UTF-8)"), (3, ("tea",))]),
+        ("a.csv", "prompt\n为什么天空是蓝色的\ntea\n".encode("gbk"), [(2, NOT_UTF8), (3, ("tea",))]),
         ("a.jsonl", '"café"\n"tea"\n'.encode("cp1252"), [(1, "not UTF-8 (save the file as UTF-8)"), (2, ("tea",))]),
     ],
 )
 def test_a_bad_record_has_its_line_and_costs_only_itself(tmp_path, name, content, expected):
     assert outcomes(tmp_path / name, content) == expected
+
+
+@pytest.mark.parametrize("text", ["café", "Où?", "5 €", "„Größe“ ist groß“, süß", "Hyvää päivää, älä", "¿Qué año?"])
+def test_excels_windows_1252_is_read_with_a_warning(tmp_path, caplog, text):
+    assert texts(tmp_path / "a.csv", table([(text, "ok")]).encode("cp1252")) == [(text, "ok")]
+    texts(tmp_path / "a.csv")
+    assert caplog.text.count("read as Windows-1252") == 1
+
+
+@pytest.mark.parametrize("save", [bytes, gzip.compress])
+def test_windows_1252_is_read_when_its_first_accent_comes_late(tmp_path, save):
+    pairs = [("Why " * 100 + "not?", "So.")] * 3000 + [("Un café?", "Déjà.")]
+    assert texts(tmp_path / "a.csv", save(table(pairs).encode("cp1252"))) == pairs
+
+
+@pytest.mark.parametrize("num_plain_rows", [0, 3000])
+def test_one_damaged_byte_does_not_garble_the_rest_of_a_utf8_table(tmp_path, caplog, num_plain_rows):
+    pairs = [("Why " * 100 + "not?", "So.")] * num_plain_rows + [("Un café?", "Oui.")]
+    content = table([("Bad #", "byte"), *pairs]).encode().replace(b"#", b"\xe9")
+    assert texts(tmp_path / "a.csv", content) == [NOT_UTF8, *pairs]
+    assert not caplog.text
+
+
+def test_values_in_an_array_are_those_of_the_json_module(tmp_path):
+    rows = [{"a": 0.1, "b": 10**30, "c": math.nan, "d": -math.inf, "e": "\ud800", "f": 1.0}, {"a": [[], {}]}]
+    (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
+    found = [load_json(value) for _, value in read_records(tmp_path / "a.json", Columns())]
+    assert repr(found) == repr(rows)
+
+
+@pytest.mark.parametrize("size", [1, 5, 1 << 16])
+def test_an_arrays_records_have_their_lines_however_it_is_cut_into_reads(tmp_path, monkeypatch, size):
+    monkeypatch.setattr(json_arrays, "_READ_CHARACTERS", size)
+    (tmp_path / "a.json").write_text('// a\n{"data":\n[{"a":\n"}"},\n\n12345, // b\n  "c"\n,[\n]], "n": 4}')
+    found = list(read_records(tmp_path / "a.json", Columns()))
+    assert found == [(3, '{"a":\n"}"}'), (6, "12345"), (7, '"c"'), (8, "[\n]")]
+
+
+def test_a_huge_record_in_an_array_is_dropped_and_an_endless_one_is_refused(tmp_path, monkeypatch):
+    content = json.dumps([{"prompt": "a" * MAX_CHARACTERS}, {"prompt": "b"}])
+    assert texts(tmp_path / "a.json", content) == [TOO_LARGE, ("b",)]
+    monkeypatch.setattr(json_arrays, "_MAX_UNFINISHED_CHARACTERS", MAX_CHARACTERS // 4)
+    with pytest.raises(InputError, match="no telling where"):
+        texts(tmp_path / "a.json")
+
+
+@pytest.mark.parametrize(
+    ("content", "column"),
+    [
+        ("prompt,topic\nWhy?,sky\nquestion,answer\nHow?,sea\n", "prompt"),
+        ("prompt,topic\n\nWhy?,sky\n\nquestion,answer\n\nHow?,sea\n", "prompt"),
+        ("prompt,topic\nWhy?,sky\nprompt,answer\nHow?,sea\n", "prompt"),
+        ("prompt\nWhy?\nquestion,answer\nHow?\n", "prompt"),
+        ("Frage;Thema\nWhy?;sky\nquestion;answer\nHow?;sea\n", "Frage"),
+    ],
+)
+def test_a_row_that_looks_like_a_header_does_not_swallow_those_above(tmp_path, content, column):
+    with pytest.raises(InputError, match=r"header is in doubt.*--prompt-column"):
+        texts(tmp_path / "a.csv", content)
+    found = texts(tmp_path / "a.csv", prompt=column)
+    assert (len(found), found[0], found[2]) == (3, ("Why?",), ("How?",))
+
+
+@pytest.mark.parametrize("title", ["Prompt\n", "Prompt,\n,\n", "Made,today\n", "By,me\nMade,today\n\n", "A\nB\n"])
+def test_a_title_above_the_header_is_passed_over(tmp_path, title):
+    assert texts(tmp_path / "a.csv", title + table()) == PAIRS
+
+
+def test_reading_jsonl_and_tables_imports_neither_torch_nor_ijson(tmp_path):
+    (tmp_path / "a.jsonl").write_text(JSONL)
+    (tmp_path / "b.csv").write_text(table())
+    script = (
+        "import sys; from draftline.data.read import ledger, prompts; "
+        "print(len(prompts.read_prompts(sys.argv[1])), {'torch', 'ijson'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True) == "6 set()\n"
 
 
 def test_a_huge_line_is_dropped_and_an_endless_one_is_refused(tmp_path, monkeypatch):
@@ -154,6 +236,9 @@ def test_a_huge_line_is_dropped_and_an_endless_one_is_refused(tmp_path, monkeypa
         ("a.json", json.dumps(ROWS, indent=1)[:-9], "line 10: broken JSON .the file is cut short"),
         ("a.json", json.dumps(ROWS)[:-1], "cut short"),
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "more follows the list"),
+        ("a.json", '["a",\n"b c,\n"d",\n"e]', "line 2: broken JSON"),
+        ("a.json", '[{"prompt": "a"},\n{"prompt": ["b"}]', "line 2: broken JSON"),
+        ("a.json", '["a",\n"b"] "c"', "line 2: more follows the list"),
         ("a.json", "[" * 100_000, "no telling where"),
         ("a.csv", "Why?,Because.\nHow?,So.\n", "no header.*--prompt-column"),
         ("a.csv", "Why?,question\nHow?,question\n", "no header"),
@@ -189,7 +274,7 @@ WRITERS = {
 def test_whatever_is_written_is_read_back(tmp_path_factory, pairs, way):
     rows = [{"prompt": prompt, "response": response} for prompt, response in pairs]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_text, "MAX_CHARACTERS", 200)  # so that arrays are read in many pieces
+        patch.setattr(json_arrays, "_READ_CHARACTERS", 7)  # so that arrays are read in many pieces
         for name, write in WRITERS.items():
             assert texts(tmp_path_factory.getbasetemp() / name, SAVED_AS[way](write(rows))) == pairs
 

@@ -8,38 +8,52 @@ from draftline.data.read.messages import Message, says_something
 
 @dataclass(frozen=True)
 class Conversation:
+    """A record's messages, with all else that the chat template needs to render them."""
+
     messages: list[Message]
-    source: str | None = None
+    source: str | None = None  # a label by which figures are grouped
     tools: list[Any] | None = None
     cut: bool = False  # the last answer ran into a length limit, so it has no end-of-turn token
     options: dict[str, Any] = field(default_factory=dict)  # for the chat template
 
     def answers(self) -> list[int]:
-        """The turns to supervise."""
-        return [
-            turn
-            for turn, message in enumerate(self.messages)
-            if turn and message["role"] == "assistant" and "weight" not in message and says_something(message)
-        ]
+        """The indices of the messages to supervise. A first message has no prompt, so it is never one of them."""
+        turns = []
+        for turn, message in enumerate(self.messages):
+            is_answer = turn > 0 and message["role"] == "assistant"
+            if is_answer and "weight" not in message and says_something(message):
+                turns.append(turn)
+        return turns
 
     def is_unanswered(self) -> bool:
+        """Whether this is a bare prompt: it awaits an answer, and has none to supervise."""
         return self.messages[-1]["role"] in ("user", "tool") and not self.answers()
 
     def prompt(self) -> list[Message]:
         """The messages before the first missing answer or, if none is missing, before the last one."""
         for turn, message in enumerate(self.messages):
-            if turn and message["role"] == "assistant" and not says_something(message):
+            if turn > 0 and message["role"] == "assistant" and not says_something(message):
                 return self.messages[:turn]
-        return self.messages[:-1] if self.messages[-1]["role"] == "assistant" else self.messages
+        if self.messages[-1]["role"] == "assistant":
+            return self.messages[:-1]
+        return self.messages
 
     def to_record(self) -> dict[str, Any]:
-        extras = {"tools": self.tools, "chat_template_kwargs": self.options, "source": self.source}
-        record = {"messages": self.messages, "finish_reason": "length" if self.cut else "stop"}
-        return record | {key: value for key, value in extras.items() if value}
+        """The record that `layouts.recognise` reads back as this conversation."""
+        record: dict[str, Any] = {"messages": self.messages, "finish_reason": "length" if self.cut else "stop"}
+        if self.tools:
+            record["tools"] = self.tools
+        if self.options:
+            record["chat_template_kwargs"] = self.options
+        if self.source:
+            record["source"] = self.source
+        return record
 
 
 @dataclass
 class Document:
+    """One sequence of token ids to train on, and for each whether it is supervised."""
+
     tokens: list[int] = field(default_factory=list)
     supervised: list[bool] = field(default_factory=list)
 
@@ -48,4 +62,5 @@ class Document:
         self.supervised += [supervised] * len(tokens)
 
     def to_record(self) -> dict[str, Any]:
+        """The record that `layouts.recognise` reads back as this document."""
         return {"input_ids": self.tokens, "loss_mask": list(map(int, self.supervised))}

@@ -1,4 +1,4 @@
-"""From what `--data` names (files, folders, Hugging Face datasets) to a list of files."""
+"""Turn what `--data` names (files, folders, Hugging Face datasets) into a list of files."""
 
 import hashlib
 import os
@@ -15,7 +15,7 @@ _DATASET = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]+))??(?::([\w.-]+))?")
 
 
 def suffix(path: Path) -> str:
-    """In lower case, and without a `.gz` after it."""
+    """A file's extension, in lower case and without a `.gz` after it."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -30,15 +30,22 @@ def check_inputs(names: Sequence[str]) -> None:
     """Refuse what can be refused without the network."""
     for name in names:
         if not is_dataset(name):
-            _list(Path(name).expanduser(), is_quiet=True)
+            _list_files(name, is_quiet=True)
 
 
 def find_files(names: Sequence[str]) -> list[Path]:
-    return [file for name in names for file in (_fetch(name) if is_dataset(name) else _list(Path(name).expanduser()))]
+    """The files that `names` stand for, in order. Datasets are downloaded."""
+    files = []
+    for name in names:
+        if is_dataset(name):
+            files += _download_dataset(name)
+        else:
+            files += _list_files(name)
+    return files
 
 
 def digest_files(files: Sequence[Path]) -> list[str]:
-    """All that decides what is read from each file, wherever it lies."""
+    """For each file, a digest of all that decides what is read from it: its content and extension, not its place."""
     digests = []
     for path in files:
         with path.open("rb") as file:
@@ -46,9 +53,13 @@ def digest_files(files: Sequence[Path]) -> list[str]:
     return digests
 
 
-def _list(path: Path, *, is_quiet: bool = False) -> list[Path]:
+def _list_files(name: str, *, is_quiet: bool = False) -> list[Path]:
+    """The file `name`, or the data files in that folder. Each is checked to be a regular file that can be opened."""
+    path = Path(name).expanduser()
     try:
-        files = _walk(path, is_quiet) if path.is_dir() else [path]
+        files = [path]
+        if path.is_dir():
+            files = _list_folder(path, is_quiet)
         for file in files:
             if file.exists() and not file.is_file():
                 raise InputError(f"{file} is a pipe or a device, and data is read more than once. Save it to a file.")
@@ -61,13 +72,18 @@ def _list(path: Path, *, is_quiet: bool = False) -> list[Path]:
     return files
 
 
-def _walk(folder: Path, is_quiet: bool) -> list[Path]:
+def _list_folder(folder: Path, is_quiet: bool) -> list[Path]:
+    """The data files in `folder`, at any depth, in order of name."""
     files: list[Path] = []
     others: list[Path] = []
     for path in sorted(folder.rglob("*")):
         is_hidden = any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
-        if not (is_hidden or path.is_dir() or _NOT_DATA.fullmatch(path.name)):
-            (files if suffix(path) in _SUFFIXES else others).append(path)
+        if is_hidden or path.is_dir() or _NOT_DATA.fullmatch(path.name):
+            continue
+        if suffix(path) in _SUFFIXES:
+            files.append(path)
+        else:
+            others.append(path)
     if not files:
         raise InputError(f"The folder {folder} holds no data files. Their names must end in {', '.join(_SUFFIXES)}.")
     if others and not is_quiet:
@@ -75,7 +91,7 @@ def _walk(folder: Path, is_quiet: bool) -> list[Path]:
     return files
 
 
-def _fetch(name: str) -> list[Path]:
+def _download_dataset(name: str) -> list[Path]:
     """The Arrow files in which `datasets` keeps a split."""
     match = _DATASET.fullmatch(name)
     assert match
@@ -87,8 +103,9 @@ def _fetch(name: str) -> list[Path]:
     try:
         dataset = datasets.load_dataset(repository, subset, split=split or "train")
     except Exception as error:  # the client's, its HTTP library's and every file format's
+        cause = " ".join(str(error).split())[:300]
         raise InputError(
-            f"{name} is not a file, and could not be loaded from Hugging Face: {' '.join(str(error).split())[:300]} "
+            f"{name} is not a file, and could not be loaded from Hugging Face: {cause} "
             "Check the name, which is owner/name, owner/name:split or owner/name:subset:split, and the network."
         ) from error
     return [Path(entry["filename"]) for entry in dataset.cache_files]

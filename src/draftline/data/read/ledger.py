@@ -12,21 +12,27 @@ from draftline.data.read.layouts import Columns
 from draftline.data.read.records import place, read_records
 from draftline.errors import InputError
 
-_MOST_PLACES = 100  # kept for each reason
-_GLANCE = 16
-_ENOUGH_TO_JUDGE = 1000
+_MAX_PLACES = 100  # kept for each reason
+_MAX_REASONS_DESCRIBED = 8
+_MIN_RECORDS_SCREENED = 16
+_RECORDS_TO_JUDGE = 1000  # a file is judged before its end only once this many of its records are counted
 
 
 @dataclass
 class _FileCount:
+    """How many of one file's records were read, were dropped, and were dropped as `Unreadable`."""
+
     records: int = 0
-    bad: int = 0
+    dropped: int = 0
     unreadable: int = 0
 
 
 @dataclass
 class RecordLedger:
-    """Files are known by their place in `files`, so that a stored ledger holds no paths."""
+    """Counts of the kept and dropped records, with the reasons and where they occurred.
+
+    Files are known by their index in `files`, so that a stored ledger holds no paths.
+    """
 
     files: Sequence[Path]
     is_lenient: bool = False  # stop only at records that no target could use; the others are there to be looked at
@@ -44,56 +50,84 @@ class RecordLedger:
         self._by_file[file].records += 1
 
     def drop(self, file: int, line: int, fault: Unusable) -> None:
+        """Count a dropped record. Raises `InputError` once it is clear that its file is mostly bad."""
         self.dropped[fault.reason] += 1
-        if len(places := self.places.setdefault(fault.reason, [])) < _MOST_PLACES:
+        places = self.places.setdefault(fault.reason, [])
+        if len(places) < _MAX_PLACES:
             places.append((file, line, fault.detail))
         count = self._by_file[file]
         count.records += 1
-        count.bad += 1
-        count.unreadable += isinstance(fault, Unreadable)
-        if count.records >= _ENOUGH_TO_JUDGE:
-            self._judge(file)
+        count.dropped += 1
+        if isinstance(fault, Unreadable):
+            count.unreadable += 1
+        if count.records >= _RECORDS_TO_JUDGE:
+            self.check_file(file)
 
     def close(self) -> None:
+        """Raise `InputError` if any file was mostly bad, or if no record was kept."""
         for file in self._by_file:
-            self._judge(file)
+            self.check_file(file)
         if not self.kept and not self.is_lenient:
-            raise self._refusal(f"No record in {', '.join(map(str, self.files[:3]))} can be used", None)
+            names = ", ".join(map(str, self.files[:3]))
+            raise self._refusal(f"No record in {names} can be used", None)
+
+    def check_file(self, file: int) -> None:
+        """Raise `InputError` if most of the file's records so far were dropped, or if all were unreadable."""
+        count = self._by_file[file]
+        num_bad = count.dropped
+        if self.is_lenient:
+            num_bad = count.unreadable
+        is_mostly_bad = num_bad > 1 and 2 * num_bad > count.records
+        if is_mostly_bad or count.unreadable == count.records:
+            summary = f"{count.dropped:,} of the {count.records:,} records read from {self.files[file]} cannot be used"
+            raise self._refusal(summary, file)
 
     def dropped_at(self) -> dict[str, list[str]]:
-        return {reason: [self._word(*entry) for entry in entries] for reason, entries in self.places.items()}
+        """For each reason, the files and lines of the first records that were dropped under it."""
+        described = {}
+        for reason, places in self.places.items():
+            described[reason] = [self._describe_place(*entry) for entry in places]
+        return described
 
     def describe_dropped(self, file: int | None = None) -> str:
+        """The commonest reasons in one line, each with its first record: in all files, or in one."""
+        # Reasons are counted over all files, so the counts would mislead in a line about one of several.
+        shows_counts = file is None or len(self._by_file) == 1
         parts = []
         for reason, count in self.dropped.most_common():
-            if entries := [entry for entry in self.places[reason] if file in (None, entry[0])]:
-                is_whole = file is None or len(self._by_file) == 1
-                parts.append(f"{reason}: {f'{count:,}, ' if is_whole else ''}first at {self._word(*entries[0])}")
-        return "; ".join(parts[:8])
+            places = self.places[reason]
+            if file is not None:
+                places = [entry for entry in places if entry[0] == file]
+            if not places:
+                continue
+            first = self._describe_place(*places[0])
+            if shows_counts:
+                parts.append(f"{reason}: {count:,}, first at {first}")
+            else:
+                parts.append(f"{reason}: first at {first}")
+        return "; ".join(parts[:_MAX_REASONS_DESCRIBED])
 
     def to_json(self) -> dict[str, Any]:
-        by_file = [[file, count.records, count.bad, count.unreadable] for file, count in self._by_file.items()]
+        """The ledger as a document store's index keeps it."""
+        by_file = [[file, count.records, count.dropped, count.unreadable] for file, count in self._by_file.items()]
         return {"kept": self.kept, "dropped": dict(self.dropped), "places": self.places, "by_file": by_file}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any], files: Sequence[Path], is_lenient: bool) -> "RecordLedger":
+        """The inverse of `to_json`."""
         by_file = {file: _FileCount(*counts) for file, *counts in stored["by_file"]}
         return cls(files, is_lenient, stored["kept"], Counter(stored["dropped"]), stored["places"], by_file)
 
-    def _word(self, file: int, line: int, detail: str) -> str:
-        return place(self.files[file], line) + (f" ({detail})" if detail else "")
+    def _describe_place(self, file: int, line: int, detail: str) -> str:
+        where = place(self.files[file], line)
+        if detail:
+            return f"{where} ({detail})"
+        return where
 
-    def _judge(self, file: int) -> None:
-        count = self._by_file[file]
-        bad = count.unreadable if self.is_lenient else count.bad
-        if (bad > 1 and 2 * bad > count.records) or count.unreadable == count.records:
-            raise self._refusal(
-                f"{count.bad:,} of the {count.records:,} records read from {self.files[file]} cannot be used", file
-            )
-
-    def _refusal(self, what: str, file: int | None) -> InputError:
+    def _refusal(self, summary: str, file: int | None) -> InputError:
+        reasons = self.describe_dropped(file) or self.describe_dropped()
         return InputError(
-            f"{what}. {self.describe_dropped(file) or self.describe_dropped()}. Correct the file or leave it out. "
+            f"{summary}. {reasons}. Correct the file or leave it out. "
             'A record may read {"messages": [{"role": "user", "content": "..."}, ...]} or {"prompt": "..."}.'
         )
 
@@ -102,13 +136,13 @@ def screen(files: Sequence[Path], columns: Columns, check: Callable[[Any], objec
     """Try the start of every file, so that a bad last file does not wait for hours of work on the first."""
     for file, path in enumerate(files):
         ledger = RecordLedger(files, is_lenient)
-        for line, value in islice(read_records(path, columns), _ENOUGH_TO_JUDGE):
+        for line, value in islice(read_records(path, columns), _RECORDS_TO_JUDGE):
             try:
                 check(value)
             except Unusable as fault:
                 ledger.drop(file, line, fault)
             else:
                 ledger.keep(file)
-            if ledger.records >= _GLANCE and 2 * ledger.kept >= ledger.records:
+            if ledger.records >= _MIN_RECORDS_SCREENED and 2 * ledger.kept >= ledger.records:
                 break
-        ledger._judge(file)
+        ledger.check_file(file)

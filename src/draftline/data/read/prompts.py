@@ -9,6 +9,7 @@ from draftline.errors import InputError
 
 
 def read_prompts(name: str, prompt_column: str | None = None) -> list[Conversation]:
+    """The conversations in a file, folder or dataset. A record that cannot be used raises `InputError`."""
     conversations = []
     columns = Columns(prompt_column, ignores_answers=True)
     for path in find_files([name]):
