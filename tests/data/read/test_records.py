@@ -135,7 +135,7 @@ def test_flags_name_a_tables_columns(tmp_path):
                 (7, ("k", "l")),
             ],
         ),
-        ("a.csv", "prompt\n为什么天空是蓝色的\ntea\n".encode("gbk"), [(2, NOT_UTF8), (3, ("tea",))]),
+        ("a.csv", "prompt\nПочему листья зелёные\ntea\n".encode("cp1251"), [(2, NOT_UTF8), (3, ("tea",))]),
         ("a.jsonl", '"café"\n"tea"\n'.encode("cp1252"), [(1, "not UTF-8 (save the file as UTF-8)"), (2, ("tea",))]),
     ],
 )
