@@ -135,7 +135,11 @@ def test_flags_name_a_tables_columns(tmp_path):
                 (7, ("k", "l")),
             ],
         ),
-        ("a.csv", "prompt\nПочему листья зелёные\ntea\n".encode("cp1251"), [(2, NOT_UTF8), (3, ("tea",))]),
+        (
+            "a.csv",
+            table([["Почему листья зелёные"], ["tea"]], ["prompt"]).encode("cp1251"),
+            [(2, NOT_UTF8), (3, ("tea",))],
+        ),
         ("a.jsonl", '"café"\n"tea"\n'.encode("cp1252"), [(1, "not UTF-8 (save the file as UTF-8)"), (2, ("tea",))]),
     ],
 )
