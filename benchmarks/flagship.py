@@ -66,9 +66,10 @@ def write_target(folder: Path) -> None:
 def write_data(path: Path) -> None:
     """Documents a little over the length limit, a token being a byte."""
     draw = random.Random(0)
-    answers = ("".join(draw.choices("abcdefgh ", k=4200)) for _ in range(97))
-    turns = ([{"role": "user", "content": "Go."}, {"role": "assistant", "content": answer}] for answer in answers)
-    tiny.write_jsonl(path, ({"messages": messages} for messages in turns))
+    records = []
+    for number in range(97):
+        records.append({"prompt": f"{number:03}", "response": "".join(draw.choices("abcdefgh ", k=4200))})
+    tiny.write_jsonl(path, records)
 
 
 def main() -> None:
