@@ -85,6 +85,12 @@ def test_many_answers_to_one_prompt_stay_together_and_prompts_that_only_begin_al
     assert_groups(tmp_path, tokenised(conversations), labels)
 
 
+def test_many_answers_to_a_later_prompt_do_not_part_a_chat_from_its_first_request(tmp_path):
+    first = [user("Q1"), assistant("A1")]
+    later = [[*first, user("Q2"), assistant(f"A{place}"), user("Q3"), assistant("B")] for place in range(30)]
+    assert_groups(tmp_path, tokenised([first, *later, [user("R"), assistant("A")]]), [0] * 31 + [1])
+
+
 @pytest.mark.parametrize("is_supervised", [True, False], ids=["no prompt", "no answer"])
 def test_records_without_a_prompt_or_an_answer_are_told_apart_by_their_text(tmp_path, is_supervised):
     labels = [10, 11, 12, 10]
