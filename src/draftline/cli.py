@@ -8,7 +8,7 @@ import typing
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, Field, asdict, fields
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from draftline.config import (
     DemoConfig,
@@ -23,6 +23,7 @@ from draftline.config import (
     value_type,
 )
 from draftline.errors import InputError, RunError, exit_status
+from draftline.run.config_file import follow_folder
 
 COMMANDS: dict[str, type[Options]] = {
     "train": TrainConfig,
@@ -34,32 +35,52 @@ COMMANDS: dict[str, type[Options]] = {
 }
 
 
+class Invocation(NamedTuple):
+    """What a command line asks for."""
+
+    config: Options
+    as_json: bool
+
+
 class _Parser(argparse.ArgumentParser):
+    """Raises an InputError where argparse would print and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
-def _add_option(parser: argparse.ArgumentParser, declared: Field[Any]) -> None:
-    kind, text = value_type(declared), declared.metadata["help"]
-    if declared.default is MISSING:
-        text += " (required)"
-    elif declared.default is not None and kind is not bool:
-        default = declared.default
-        text += f" (default: {' '.join(map(str, default)) if isinstance(default, tuple) else default})"
-    settings: dict[str, Any] = {"metavar": declared.metadata["metavar"] or "N"}
+def _is_required(declared: Field[Any]) -> bool:
+    return declared.default is MISSING
+
+
+def _help_text(declared: Field[Any]) -> str:
+    """An option's help, with its default. One that is worked out at run time is described by the help itself."""
+    text = declared.metadata["help"]
+    default = declared.default
+    if _is_required(declared):
+        return f"{text} (required)"
+    if default is None or value_type(declared) is bool:
+        return text
+    if isinstance(default, tuple):
+        default = " ".join(map(str, default))
+    return f"{text} (default: {default})"
+
+
+def _argument_settings(declared: Field[Any]) -> dict[str, Any]:
+    """How argparse reads an option of this type."""
+    kind = value_type(declared)
+    metavar = declared.metadata["metavar"] or "N"
     if kind is bool:
-        settings = {"action": argparse.BooleanOptionalAction}
-    elif typing.get_origin(kind) is Literal:
-        settings = {"choices": typing.get_args(kind)}
-    elif typing.get_origin(kind) is tuple:
-        settings |= {"nargs": "+", "action": "extend", "type": typing.get_args(kind)[0]}
-    else:
-        settings["type"] = kind
-    parser.add_argument(flag(declared.name), help=text.replace("%", "%%"), default=argparse.SUPPRESS, **settings)
+        return {"action": argparse.BooleanOptionalAction}
+    if typing.get_origin(kind) is Literal:
+        return {"choices": typing.get_args(kind)}
+    if typing.get_origin(kind) is tuple:
+        return {"metavar": metavar, "nargs": "+", "action": "extend", "type": typing.get_args(kind)[0]}
+    return {"metavar": metavar, "type": kind}
 
 
-def _extras(kind: type[Options]) -> dict[str, dict[str, Any]]:
-    """The flags that only the command line has."""
+def _extra_flags(kind: type[Options]) -> dict[str, dict[str, Any]]:
+    """The flags that only the command line has, with their settings for argparse."""
     extras = {}
     if issubclass(kind, TrainConfig):
         extras["config"] = {"metavar": "FILE.toml", "help": "read options from a file; flags override it"}
@@ -74,64 +95,104 @@ def _make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, kind in COMMANDS.items():
         command = commands.add_parser(name, help=kind.__doc__, description=kind.__doc__, allow_abbrev=False)
-        for declared in sorted(fields(kind), key=lambda one: one.default is not MISSING):
-            _add_option(command, declared)
-        for extra, settings in _extras(kind).items():
+        for declared in sorted(fields(kind), key=_is_required, reverse=True):
+            command.add_argument(
+                flag(declared.name),
+                help=_help_text(declared).replace("%", "%%"),
+                default=argparse.SUPPRESS,  # so that a flag that is left out does not override a config file
+                **_argument_settings(declared),
+            )
+        for extra, settings in _extra_flags(kind).items():
             command.add_argument(flag(extra), **settings)
     return parser
 
 
-def parse(arguments: Sequence[str] | None) -> tuple[Options, bool]:
-    """The config, and whether to answer in JSON."""
+def parse(arguments: Sequence[str] | None) -> Invocation:
+    """Turn a command line into its command's config."""
     parsed, unknown = _make_parser().parse_known_args(arguments)
     values = vars(parsed)
-    command, file, as_json = values.pop("command"), values.pop("config", None), values.pop("json", False)
+    command = values.pop("command")
+    config_file = values.pop("config", None)
+    as_json = values.pop("json", False)
     kind = COMMANDS[command]
     if unknown:
-        flags = [flag(name) for name in (*(one.name for one in fields(kind)), *_extras(kind))]
-        close = difflib.get_close_matches(unknown[0].split("=")[0], flags, n=1)
-        remedy = f"Did you mean {close[0]}?" if close else f"See `draftline {command} --help`."
-        raise InputError(f"Unknown argument {unknown[0]}. {remedy}")
-    if file:
-        overridden = {"steps", "epochs"} if values.keys() & {"steps", "epochs"} else set()
-        values = {key: value for key, value in read_toml(Path(file), kind).items() if key not in overridden} | values
-    if missing := [flag(one.name) for one in fields(kind) if one.default is MISSING and one.name not in values]:
+        raise _unknown_argument(command, unknown[0])
+    if config_file:
+        values = _with_config_file(values, Path(config_file), kind)
+    required = [declared.name for declared in fields(kind) if _is_required(declared)]
+    missing = [flag(name) for name in required if name not in values]
+    if missing:
         raise InputError(f"`draftline {command}` needs {' and '.join(missing)}. See `draftline {command} --help`.")
-    return kind(**values), as_json
+    return Invocation(kind(**values), as_json)
+
+
+def _unknown_argument(command: str, argument: str) -> InputError:
+    kind = COMMANDS[command]
+    names = [declared.name for declared in fields(kind)] + list(_extra_flags(kind))
+    close = difflib.get_close_matches(argument.split("=")[0], [flag(name) for name in names], n=1)
+    if close:
+        return InputError(f"Unknown argument {argument}. Did you mean {close[0]}?")
+    return InputError(f"Unknown argument {argument}. See `draftline {command} --help`.")
+
+
+def _with_config_file(flags: dict[str, Any], path: Path, kind: type[Options]) -> dict[str, Any]:
+    """The file's options, overridden by the flags. Either flag for the run's length overrides both options."""
+    options = follow_folder(path, read_toml(path, kind))
+    if "steps" in flags or "epochs" in flags:
+        options.pop("steps", None)
+        options.pop("epochs", None)
+    return options | flags
+
+
+class _Command(NamedTuple):
+    """A command's function, and the one that puts its result into words."""
+
+    run: Callable[[Any], Any]
+    describe: Callable[[Any], str]
+
+
+def _import_command(kind: type[Options]) -> _Command:
+    if kind is InspectConfig:  # it starts seconds sooner without the others' imports
+        from draftline.commands.inspect import inspect
+        from draftline.report.inspection import describe_inspection
+
+        return _Command(inspect, lambda inspection: describe_inspection(inspection, sys.stdout))
+
+    from draftline import api
+    from draftline.report.forecast import describe_forecast
+    from draftline.report.summary import describe_evaluation, describe_regeneration, describe_training
+
+    commands: dict[type[Options], _Command] = {
+        TrainConfig: _Command(api.train, describe_training),
+        EvalConfig: _Command(api.evaluate, describe_evaluation),
+        RegenerateConfig: _Command(api.regenerate, describe_regeneration),
+        PlanConfig: _Command(api.plan, describe_forecast),
+        DemoConfig: _Command(api.demo, describe_training),
+    }
+    return commands[kind]
 
 
 def _run(config: Options, as_json: bool) -> str | None:
+    """Run a command, and return what it has to print."""
     from draftline.report.console import showing_progress
     from draftline.system.progress import quieten_libraries
 
     quieten_libraries()
     with showing_progress():
-        if isinstance(config, InspectConfig):  # it starts seconds sooner without the others' imports
-            from draftline.commands.inspect import inspect
-            from draftline.report.inspection import describe_inspection
-
-            inspection = inspect(config)
-            return json.dumps(asdict(inspection)) if as_json else describe_inspection(inspection, sys.stdout)
-
-        from draftline import api
-        from draftline.report.forecast import describe_forecast
-        from draftline.report.summary import describe_evaluation, describe_regeneration, describe_training
-
-        commands: dict[type[Options], tuple[Callable[[Any], Any], Callable[[Any], str]]] = {
-            TrainConfig: (api.train, describe_training),
-            EvalConfig: (api.evaluate, describe_evaluation),
-            RegenerateConfig: (api.regenerate, describe_regeneration),
-            PlanConfig: (api.plan, describe_forecast),
-            DemoConfig: (api.demo, describe_training),
-        }
-        command, describe = commands[type(config)]
-        result = command(config)  # None on all but one of torchrun's ranks
-        return result and (json.dumps(asdict(result)) if as_json else describe(result))
+        command = _import_command(type(config))
+        result = command.run(config)
+        if result is None:  # on all but one of torchrun's ranks
+            return None
+        if as_json:
+            return json.dumps(asdict(result))
+        return command.describe(result)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command line, and return its exit status."""
     try:
-        if output := _run(*parse(arguments)):
+        config, as_json = parse(arguments)
+        if output := _run(config, as_json):
             encoding = sys.stdout.encoding or "utf-8"  # samples of the data may hold any character
             print(output.encode(encoding, "backslashreplace").decode(encoding))
     except (InputError, RunError, KeyboardInterrupt) as error:

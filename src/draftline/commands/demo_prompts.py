@@ -1,7 +1,15 @@
 """The demo's prompts: a few kinds of question, each asked about many things."""
 
 import random
+from typing import NamedTuple
 
+
+class Prompt(NamedTuple):
+    kind: str
+    text: str
+
+
+# For each kind: the forms of its question, and the subjects that fill them.
 _KINDS = {
     "explain": (
         ("Explain {} in simple terms.", "What should a beginner know about {}?", "Give three facts about {}."),
@@ -41,16 +49,15 @@ _SUMS = (
 )
 
 
-def write_prompts(count: int) -> list[tuple[str, str]]:
-    """(kind, prompt) pairs, the same every time. Sums make up the number."""
-    prompts = [
-        (kind, form.format(subject))
-        for kind, (forms, subjects) in _KINDS.items()
-        for subject in subjects.split(", ")
-        for form in forms
-    ]
-    draw = random.Random(0)
+def make_prompts(count: int) -> list[Prompt]:
+    """`count` prompts, the same every time. Sums make up the number."""
+    prompts = []
+    for kind, (forms, subjects) in _KINDS.items():
+        for subject in subjects.split(", "):
+            prompts += [Prompt(kind, form.format(subject)) for form in forms]
+    generator = random.Random(0)
     while len(prompts) < count:
-        prompts.append(("sums", draw.choice(_SUMS).format(draw.randint(12, 90), draw.randint(2, 11))))
-    draw.shuffle(prompts)
+        form = generator.choice(_SUMS)
+        prompts.append(Prompt("sums", form.format(generator.randint(12, 90), generator.randint(2, 11))))
+    generator.shuffle(prompts)
     return prompts[:count]

@@ -1,13 +1,14 @@
-"""`draftline train`: settle the job, run it in this process or in several, and score the export."""
+"""`draftline train`: check the input, plan the run, train, measure the export, and write the report."""
 
 import gc
 import os
 import sys
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
 from draftline.config import TrainConfig
+from draftline.distributed.layout import Layout
 from draftline.engine.serving import serve_commands
 from draftline.forecast.estimate import Cluster, Estimator
 from draftline.forecast.precision import with_hardware_defaults
@@ -16,75 +17,114 @@ from draftline.report.publish import publish
 from draftline.report.trackers import Trackers
 from draftline.run.documents import check_data
 from draftline.run.folder import RunFolder
-from draftline.run.job import FORMAT_VERSION, Job, find_recipe
-from draftline.run.result import TrainResult
-from draftline.system.files import write_json
+from draftline.run.job import Job, find_recipe
+from draftline.run.metrics import Row
+from draftline.run.ownership import check_can_take
+from draftline.run.result import TrainResult, write_result
+from draftline.system.gpus import DeviceSpec
 from draftline.system.hardware import describe_device, pick_device
 from draftline.system.progress import log
 from draftline.target.features import check_servable
 from draftline.target.source import Source
 from draftline.train.launch import train_on_this_node, train_under_torchrun
-from draftline.train.loop import Listener
 from draftline.train.score import score
+
+_TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
+
+
+class _Plan(NamedTuple):
+    """What is known before the run folder is touched."""
+
+    config: TrainConfig  # with the defaults that depend on the hardware
+    source: Source
+    layout: Layout
+    on_gpu: bool
 
 
 def train(config: TrainConfig) -> TrainResult | None:
-    """Under torchrun, every process calls this; the first drafter rank gets the result and the others None."""
-    folder, trackers = RunFolder(config.out), Trackers(config)
+    """Train a drafter, export it and measure its acceptance length.
 
-    def listen(row: dict[str, Any], is_saved: bool) -> None:
-        trackers.add(row)
-        if is_saved:
-            publish(folder)
+    Under torchrun, every process calls this; the first drafter rank gets the result and the others None.
+    """
+    folder = RunFolder(config.out)
+    trackers = Trackers(config)
 
+    # 1. Refuse what can be refused before anything is fetched or written.
+    check_data(config)
+    check_can_take(folder)
+
+    # 2. Open the target, and choose the number formats and the ranks.
+    plan = _make_plan(config)
+
+    # 3. With the folder locked: make the documents (`resolve_job`), train (`play_role`), and measure the export.
     try:
-        result = _run_training(config, listen)
+        result = _launch(plan, trackers)
     finally:
         trackers.close()
+
+    # 4. Write the report and the model card.
     if result:
         publish(folder)
     return result
 
 
-def _run_training(config: TrainConfig, listen: Listener) -> TrainResult | None:
-    """Under torchrun, every process calls this; the first drafter rank gets the result and the others None."""
-    check_data(config)
-    card, folder = describe_device(pick_device(config.device)), RunFolder(config.out)
-    num_gpus = torch.cuda.device_count() if card.is_gpu else 0
-    is_torchrun = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR"))
-    if is_torchrun:
-        cluster = Cluster(card, int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"]))
-    else:
-        cluster = Cluster(card, max(1, num_gpus), sys.maxsize)
+def _make_plan(config: TrainConfig) -> _Plan:
+    """Refuses a run that cannot fit the memory or the disk."""
+    device = describe_device(pick_device(config.device))
     with LOCK:
         source = Source.open(config)
         source.chat  # noqa: B018 (a target without a template is refused before its weights are fetched)
-        check_servable(source, card.is_gpu)
-        config = with_hardware_defaults(config, source, card)
-        estimator = Estimator(config, source, *find_recipe(config, source, card.is_gpu), cluster)
+        check_servable(source, device.is_gpu)
+        config = with_hardware_defaults(config, source, device)
+        recipe, spec = find_recipe(config, source, device.is_gpu)
+        estimator = Estimator(config, source, recipe, spec, _find_cluster(device))
     layout = estimator.choose()
+    folder = RunFolder(config.out)
     if not folder.has_results():
         estimator.check_disk(folder.path)
-    if is_torchrun:
-        return train_under_torchrun(config, source, layout, card.is_gpu, listen, _finish)
-    return train_on_this_node(config, source, layout, card.is_gpu, listen, _finish)
+    return _Plan(config, source, layout, device.is_gpu)
 
 
-def _finish(job: Job, source: Source) -> TrainResult:
+def _is_under_torchrun() -> bool:
+    return all(name in os.environ for name in _TORCHRUN_VARIABLES)
+
+
+def _find_cluster(device: DeviceSpec) -> Cluster:
+    """The processes that torchrun has started, or else this node's GPUs."""
+    if _is_under_torchrun():
+        return Cluster(device, int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"]))
+    num_devices = torch.cuda.device_count() if device.is_gpu else 1
+    return Cluster(device, num_devices, sys.maxsize)
+
+
+def _launch(plan: _Plan, trackers: Trackers) -> TrainResult | None:
+    """Run the ranks. Each step goes to the trackers, and each checkpoint renews the report."""
+    folder = RunFolder(plan.config.out)
+
+    def listen(row: Row, is_saved: bool) -> None:
+        trackers.add(row)
+        if is_saved:
+            publish(folder)
+
+    if _is_under_torchrun():
+        return train_under_torchrun(plan.config, plan.source, plan.layout, plan.on_gpu, listen, _measure_export)
+    return train_on_this_node(plan.config, plan.source, plan.layout, plan.on_gpu, listen, _measure_export)
+
+
+def _measure_export(job: Job, source: Source) -> TrainResult:
+    """The main rank's closing work: decode with the exported drafter, and write result.json."""
     with LOCK:  # the whole target is about to be loaded, where the training state was
         gc.collect()
         torch.cuda.empty_cache()
     folder = job.folder
     log.info(f"Exported the drafter to {folder.drafter}.")
     try:
-        measured = score(job, source)
+        acceptance_length = score(job, source)
     except torch.OutOfMemoryError:
         log.warning(
             "The whole target does not fit this GPU, so the drafter is unmeasured. Run `draftline eval` elsewhere."
         )
-        measured = None
-    write_json(
-        folder.result, {"format_version": FORMAT_VERSION, "steps": job.recipe.steps, "acceptance_length": measured}
-    )
+        acceptance_length = None
+    write_result(folder, job.recipe.steps, acceptance_length)
     commands = serve_commands(job.config.target, folder.drafter, job.spec.block_size)
-    return TrainResult(folder.drafter, folder.report, job.recipe.steps, measured, commands)
+    return TrainResult(folder.drafter, folder.report, job.recipe.steps, acceptance_length, commands)

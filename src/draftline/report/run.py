@@ -2,21 +2,25 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from draftline.config import TrainConfig, read_toml
 from draftline.run.folder import RunFolder
+from draftline.run.identity import read_identity
+from draftline.run.metrics import Row
+from draftline.run.result import read_result
 
 
 @dataclass(frozen=True)
 class Run:
+    """All that the report and the model card are made from."""
+
     folder: RunFolder
     config: TrainConfig
     counts: dict[str, Any]  # of the data
-    rows: list[dict[str, Any]]
+    rows: list[Row]  # of metrics, one for each step
     validation: dict[str, Any]  # of the exported drafter; empty before the first
-    measured: float | None  # by real decoding, once the run has ended
+    measured: float | None  # the acceptance length by real decoding, once the run has ended
 
     @property
     def step(self) -> int:
@@ -28,10 +32,22 @@ class Run:
 
 
 def read_run(folder: RunFolder) -> Run:
-    config = TrainConfig(**read_toml(folder.config, TrainConfig))
-    counts, measured = _read(folder.identity)["counts"], _read(folder.result).get("acceptance_length")
-    return Run(folder, config, counts, folder.read_metrics(), _read(folder.validation), measured)
+    return Run(
+        folder=folder,
+        config=TrainConfig(**read_toml(folder.config, TrainConfig)),
+        counts=read_identity(folder).counts,
+        rows=folder.read_metrics(),
+        validation=_read_validation(folder),
+        measured=read_result(folder).get("acceptance_length"),
+    )
 
 
-def _read(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes()) if path.exists() else {}
+def _read_validation(folder: RunFolder) -> dict[str, Any]:
+    """Empty if the file is not there, as during an export, or if it is not ours."""
+    try:
+        figures = json.loads(folder.validation.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+    if not isinstance(figures, dict) or "by_slot" not in figures:
+        return {}
+    return figures

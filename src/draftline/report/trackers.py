@@ -4,26 +4,30 @@ import hashlib
 import importlib.util
 from collections.abc import Callable
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from draftline.config import TrainConfig
 from draftline.errors import InputError
 from draftline.report.run import read_run
 from draftline.run.folder import RunFolder
+from draftline.run.metrics import Row
 from draftline.system.progress import log
 
 
 class _Tracker(NamedTuple):
-    add: Callable[[dict[str, Any]], None]
+    """An open connection to one service."""
+
+    add: Callable[[Row], None]
     close: Callable[[], None]
 
 
 def _open_tensorboard(folder: RunFolder, first_step: int) -> _Tracker:
+    """Events from `first_step` on, which a killed launch may have left, are hidden."""
     from torch.utils.tensorboard import SummaryWriter
 
     writer = SummaryWriter(str(folder.path / "tensorboard"), purge_step=first_step, flush_secs=10)
 
-    def add(row: dict[str, Any]) -> None:
+    def add(row: Row) -> None:
         for name in row.keys() - {"step"}:
             writer.add_scalar(name, row[name], row["step"])
 
@@ -49,23 +53,30 @@ def _open_wandb(folder: RunFolder, first_step: int) -> _Tracker:
 
 
 class Trackers:
-    """They are opened by the first row, which under torchrun reaches one process only."""
+    """The trackers that the config asks for.
+
+    They are opened by the first row, which under torchrun reaches one process only.
+    """
 
     def __init__(self, config: TrainConfig) -> None:
         self._folder = RunFolder(config.out)
-        choices = {"tensorboard": (config.tensorboard, _open_tensorboard), "wandb": (config.wandb, _open_wandb)}
-        self._openers = {name: opener for name, (is_wanted, opener) in choices.items() if is_wanted}
+        self._openers: dict[str, Callable[[RunFolder, int], _Tracker]] = {}
+        if config.tensorboard:
+            self._openers["tensorboard"] = _open_tensorboard
+        if config.wandb:
+            self._openers["wandb"] = _open_wandb
         self._open: dict[str, _Tracker] = {}
         for name in self._openers:
             if importlib.util.find_spec(name) is None:
                 raise InputError(f"--{name} needs a package that is not installed. Run `pip install {name}`.")
 
-    def add(self, row: dict[str, Any]) -> None:
+    def add(self, row: Row) -> None:
+        numbers = {key: value for key, value in row.items() if value is not None}
         for name, opener in list(self._openers.items()):
             try:
                 if name not in self._open:
                     self._open[name] = opener(self._folder, row["step"])
-                self._open[name].add({key: value for key, value in row.items() if value is not None})
+                self._open[name].add(numbers)
             except Exception as error:
                 del self._openers[name]
                 log.warning(f"--{name} failed, and the run goes on without it: {error}")

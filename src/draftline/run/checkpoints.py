@@ -4,29 +4,54 @@ Tensors are whole and go by their parameter's name, so any number of ranks can r
 only when it is complete.
 """
 
+import itertools
 import json
+import os
+import re
 import shutil
 import zlib
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Protocol
 
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from draftline.distributed.group import RankGroup
 from draftline.errors import InputError
-from draftline.run.folder import RunFolder
-from draftline.system.files import check_version, flush_to_disk, publish_folder, unfinished, write_json
+from draftline.run.ownership import holds_only
+from draftline.run.paths import RunPaths
+from draftline.system.files import check_version, flush_to_disk, publish_folder, remove_scratch, scratch, write_json
 from draftline.system.progress import log
-from draftline.train.optimizer import Optimizer
 
 FORMAT_VERSION = 1
 NUM_KEPT = 3
 
+_MANIFEST = "manifest.json"
+_CHECKPOINT_FILE = re.compile(r"shard-\d+\.safetensors|manifest\.json(\.partial)?")
+_FIRST_RELEASE_SCRATCH = re.compile(r"step-\d{8}\.partial")
+_CHECKSUM_CHUNK_BYTES = 1 << 24
+
+
+class ShardedState(Protocol):
+    """One drafter rank's share of the weights and the optimizer's moments."""
+
+    rank_group: RankGroup  # the drafter ranks
+    num_updates: int
+
+    @property
+    def state(self) -> Mapping[str, Mapping[str, Tensor]]:
+        """This rank's tensors, by parameter and then by kind ("master", "mean", "square")."""
+
+    def load(self, read: Callable[[str, str], Tensor | None], num_updates: int) -> None:
+        """Set this rank's tensors from `read(parameter, kind)`, and share the weights with the other ranks."""
+
 
 @dataclass
 class Position:
-    """How far a run has come. The plan needs no more than the step."""
+    """How far a run has come. The batch schedule needs no more than the step."""
 
     step: int = 0
     skipped: int = 0  # steps whose loss or gradient was not finite
@@ -35,85 +60,130 @@ class Position:
     best_acceptance_length: float = 0.0
 
 
-def save(run: RunFolder, optimizer: Optimizer, position: Position) -> None:
-    """Every drafter rank calls this."""
-    rank_group, folder = optimizer.rank_group, _folder(run, position.step)
-    draft = unfinished(folder)
+def save(run: RunPaths, optimizer: ShardedState, position: Position) -> None:
+    """Write a checkpoint, and delete those that it makes too old. Every drafter rank calls this."""
+    rank_group = optimizer.rank_group
+    folder = run.checkpoint_of(position.step)
+    draft = scratch(folder)
     try:
         draft.mkdir(parents=True, exist_ok=True)
-        tensors = {
-            f"{name}/{kind}": tensor.to("cpu", copy=True)
-            for name, state in optimizer.state.items()
-            for kind, tensor in state.items()
-        }
-        own = draft / _shard(rank_group.index)
-        save_file(tensors, own)
-        flush_to_disk(own)
-        checksums = rank_group.gather([_checksum(own)])[:, 0].tolist()
+        checksum = _write_shard(draft / _shard_name(rank_group.index), optimizer)
+        checksums = rank_group.gather([checksum])[:, 0].tolist()
         if rank_group.index == 0:
             manifest = {
                 "format_version": FORMAT_VERSION,
                 "position": asdict(position),
                 "updates": optimizer.num_updates,
+                "crc32": {_shard_name(index): int(value) for index, value in enumerate(checksums)},
             }
-            files = {_shard(index): int(checksum) for index, checksum in enumerate(checksums)}
-            write_json(draft / "manifest.json", {**manifest, "crc32": files})
+            write_json(draft / _MANIFEST, manifest)
             flush_to_disk(run.metrics)
             publish_folder(folder)
     except BaseException:
         shutil.rmtree(draft, ignore_errors=True)  # on a full disk, give the room back
         raise
     if rank_group.index == 0:
-        for step in _saved_steps(run)[NUM_KEPT:]:
+        _delete_old(run)
+
+
+def _write_shard(path: Path, optimizer: ShardedState) -> int:
+    """Write this rank's tensors, and return the file's checksum."""
+    tensors = {}
+    for name, state in optimizer.state.items():
+        for kind, tensor in state.items():
+            tensors[f"{name}/{kind}"] = tensor.to("cpu", copy=True)
+    save_file(tensors, path)
+    flush_to_disk(path)
+    return _checksum(path)
+
+
+def _delete_old(run: RunPaths) -> None:
+    """A checkpoint that is a link, or that the user has put files into, stays."""
+    for step in run.saved_steps()[NUM_KEPT:]:
+        folder = run.checkpoint_of(step)
+        if holds_only(folder, _CHECKPOINT_FILE) and (folder / _MANIFEST).exists():
             # Renamed first, so that a kill cannot leave half of it under a checkpoint's name.
-            shutil.rmtree(_folder(run, step).rename(unfinished(_folder(run, step))))
+            shutil.rmtree(folder.rename(scratch(folder)))
 
 
-def find_newest(run: RunFolder) -> int:
-    """The step of the newest sound checkpoint, or 0 for a new run. Call from one rank, before any rank saves."""
-    for leftover in run.checkpoints.glob("*.partial"):
-        shutil.rmtree(leftover)
-    steps = _saved_steps(run)
-    for index, step in enumerate(steps):
-        if fault := _find_fault(_folder(run, step)):
-            log.warning(f"The checkpoint {_folder(run, step)} is damaged: {fault}. Falling back to the one before it.")
-            continue
-        for damaged in (_folder(run, newer) for newer in steps[:index]):
-            shutil.rmtree(damaged.with_suffix(".damaged"), ignore_errors=True)
-            damaged.rename(damaged.with_suffix(".damaged"))
-        return step
-    if steps:
-        raise InputError(
-            f"Every checkpoint in {run.checkpoints} is damaged. Restore one, or remove them to start anew."
-        )
-    return 0
-
-
-def load(run: RunFolder, step: int, optimizer: Optimizer) -> Position:
-    folder = _folder(run, step)
-    manifest = json.loads((folder / "manifest.json").read_bytes())
-    file_of = {}
+def load(run: RunPaths, step: int, optimizer: ShardedState) -> Position:
+    """Load a sound checkpoint, whatever number of ranks wrote it. Every drafter rank calls this."""
+    folder = run.checkpoint_of(step)
+    manifest = json.loads((folder / _MANIFEST).read_bytes())
+    shard_of = {}
     for index in range(len(manifest["crc32"])):
-        with safe_open(folder / _shard(index), "pt") as file:
-            file_of.update(dict.fromkeys(file.keys(), folder / _shard(index)))
+        shard = folder / _shard_name(index)
+        with safe_open(shard, "pt") as file:
+            shard_of.update(dict.fromkeys(file.keys(), shard))
 
     def read(name: str, kind: str) -> Tensor:
-        with safe_open(file_of[f"{name}/{kind}"], "pt") as file:
-            return file.get_tensor(f"{name}/{kind}")
+        key = f"{name}/{kind}"
+        with safe_open(shard_of[key], "pt") as file:
+            return file.get_tensor(key)
 
     optimizer.load(read, manifest["updates"])
     return Position(**manifest["position"])
 
 
-def _find_fault(folder: Path) -> str | None:
+def find_newest(run: RunPaths, known_sound: int = 0) -> int:
+    """The step of the newest sound checkpoint, or 0 if there is no checkpoint. This changes no file.
+
+    The checkpoint of the step `known_sound` is not read again.
+    """
+    steps = run.saved_steps()
+    for step in steps:
+        if step == known_sound or is_sound(run, step):
+            return step
+    if steps:
+        newest = run.checkpoint_of(steps[0])
+        raise InputError(
+            f"Every checkpoint in {run.checkpoints} is damaged (in {newest.name}, {_find_fault(run, steps[0])}). "
+            "Restore one, or remove them to start anew."
+        )
+    return 0
+
+
+def is_sound(run: RunPaths, step: int) -> bool:
+    return _find_fault(run, step) is None
+
+
+def clear_way(run: RunPaths, step: int) -> None:
+    """Prepare to go on from `step`: later checkpoints, which are damaged, and unfinished ones make room.
+
+    Call from one rank, before any rank saves.
+    """
+    remove_scratch(run.checkpoints)
+    for path in run.checkpoints.glob("*"):
+        if _FIRST_RELEASE_SCRATCH.fullmatch(path.name) and holds_only(path, _CHECKPOINT_FILE):
+            shutil.rmtree(path)
+    for later in run.saved_steps():
+        if later > step:
+            folder = run.checkpoint_of(later)
+            fault = _find_fault(run, later)
+            log.warning(f"The checkpoint {folder} is damaged: {fault}. Falling back to the one before it.")
+            folder.rename(_name_for_damaged(folder))
+
+
+def _name_for_damaged(folder: Path) -> Path:
+    path = folder.with_suffix(".damaged")
+    numbers = itertools.count(2)
+    while os.path.lexists(path):
+        path = folder.with_suffix(f".{next(numbers)}.damaged")
+    return path
+
+
+def _find_fault(run: RunPaths, step: int) -> str | None:
+    """What is wrong with a checkpoint, in words. One of a later format is refused, not taken for damaged."""
+    folder = run.checkpoint_of(step)
     try:
-        manifest = json.loads((folder / "manifest.json").read_bytes())
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
         check_version(manifest["format_version"], FORMAT_VERSION, folder)
-        if Position(**manifest["position"]).step != int(folder.name[5:]) or manifest["updates"] < 0:
+        if Position(**manifest["position"]).step != step or manifest["updates"] < 0:
             return "its manifest is that of another step"
-        for index in range(max(1, len(manifest["crc32"]))):
-            if _checksum(folder / _shard(index)) != manifest["crc32"][_shard(index)]:
-                return f"{_shard(index)} does not match its checksum"
+        num_shards = max(1, len(manifest["crc32"]))
+        for name in map(_shard_name, range(num_shards)):
+            if _checksum(folder / name) != manifest["crc32"][name]:
+                return f"{name} does not match its checksum"
     except OSError as error:
         return f"{Path(error.filename or folder).name} cannot be read ({error.strerror})"
     except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError):
@@ -121,24 +191,13 @@ def _find_fault(folder: Path) -> str | None:
     return None
 
 
-def _saved_steps(run: RunFolder) -> list[int]:
-    """Newest first."""
-    return sorted(
-        (int(path.name[5:]) for path in run.checkpoints.glob("step-*") if path.name[5:].isdigit()), reverse=True
-    )
-
-
-def _folder(run: RunFolder, step: int) -> Path:
-    return run.checkpoints / f"step-{step:08}"
-
-
-def _shard(index: int) -> str:
+def _shard_name(index: int) -> str:
     return f"shard-{index}.safetensors"
 
 
 def _checksum(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
-        while piece := file.read(1 << 24):
-            checksum = zlib.crc32(piece, checksum)
+        while chunk := file.read(_CHECKSUM_CHUNK_BYTES):
+            checksum = zlib.crc32(chunk, checksum)
     return checksum

@@ -1,86 +1,93 @@
-"""A run folder: where things are, who may write there, and the table of metrics."""
+"""A run folder, and the lock under which one launch at a time may write there."""
 
 import fcntl
-import json
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 from draftline.errors import InputError
-from draftline.system.files import write_text
+from draftline.run import metrics, outputs, ownership
+from draftline.run.paths import RunPaths
+from draftline.system.files import remove
 
 _SECONDS_FOR_LOCK = 3  # the ranks of a launcher that was just killed need a moment to go
 
 
-class RunFolder:
-    def __init__(self, path: str) -> None:
-        self.path = Path(path).expanduser().absolute()
-        self.drafter = self.path / "drafter"
-        self.checkpoints = self.path / "checkpoints"
-        self.documents = self.path / "documents"
-        self.logs = self.path / "logs"
-        self.metrics = self.path / "metrics.jsonl"
-        self.config = self.path / "config.toml"
-        self.identity = self.path / "run.json"
-        self.lock = self.path / ".draftline-lock"
-        self.validation = self.path / "validation.json"
-        self.report = self.path / "report.html"
-        self.result = self.path / "result.json"
-
-    def log_of(self, rank: int) -> Path:
-        return self.logs / f"rank-{rank}.log"
+class RunFolder(RunPaths):
+    def read_metrics(self) -> list[metrics.Row]:
+        return metrics.read_rows(self)
 
     @contextmanager
     def locked(self) -> Iterator[int]:
-        """Keep other runs out. Yields the lock's descriptor: it holds until every process that has it is gone."""
-        if not self.lock.exists() and not self.identity.exists():
-            self._check_unused()
+        """Keep other runs out. Yields the lock's descriptor: it holds until every process that has it is gone.
+
+        If the block ends in a refusal, what the launch has added to the folder is taken back.
+        """
+        ownership.check_can_take(self)
+        folders = (self.logs, self.documents, self.checkpoints, self.answers, self.path, *self.path.parents)
+        new_folders = [folder for folder in folders if not os.path.lexists(folder)]
+        had_lock = self.lock.exists()
+        with self._acquire_lock() as lock:
+            had_run = self.identity.exists()
+            earlier_stores = ownership.find_stores(self)
+            earlier_logs = ownership.rank_logs(self)
+            try:
+                self._make_logs_folder()
+                yield lock.fileno()
+            except InputError:
+                has_trained = self.has_results() or bool(self.read_metrics())
+                if not had_run and has_trained:
+                    raise
+                with suppress(OSError):  # the refusal is the news
+                    if not had_run:
+                        self._remove_new_run(earlier_stores, earlier_logs)
+                    if not had_lock:
+                        self.lock.unlink()
+                _remove_if_empty(new_folders)
+                raise
+
+    def _acquire_lock(self) -> IO[str]:
+        deadline = time.monotonic() + _SECONDS_FOR_LOCK
+        while time.monotonic() < deadline:
+            try:
+                self.path.mkdir(parents=True, exist_ok=True)
+                lock = self.lock.open("a")
+            except OSError as error:
+                raise self._cannot_write(error) from error
+            with suppress(BlockingIOError, FileNotFoundError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                # A refused launch removes its lock file, and a lock on a removed file keeps nobody out.
+                if os.path.samestat(os.fstat(lock.fileno()), self.lock.stat()):
+                    return lock
+            lock.close()
+            time.sleep(0.1)
+        raise InputError(f"Another run is using {self.path}. Stop it, or choose another --out.")
+
+    def _make_logs_folder(self) -> None:
         try:
-            self.logs.mkdir(parents=True, exist_ok=True)
-            lock = self.lock.open("a")
+            self.logs.mkdir(exist_ok=True)
         except OSError as error:
-            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from error
-        with lock:
-            deadline = time.monotonic() + _SECONDS_FOR_LOCK
-            while True:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    if time.monotonic() > deadline:
-                        raise InputError(
-                            f"Another run is using {self.path}. Stop it, or choose another --out."
-                        ) from None
-                    time.sleep(0.1)
-            yield lock.fileno()
+            raise self._cannot_write(error) from error
 
-    def _check_unused(self) -> None:
-        files = self.metrics, self.config, self.validation, self.report, self.result
-        for path in (self.drafter, self.checkpoints, self.documents, *files):
-            if path.exists():
-                raise InputError(
-                    f"{self.path} is not a run folder, and a run would overwrite its {path.name}. "
-                    "Move that away, or choose another --out."
-                )
+    def _cannot_write(self, error: OSError) -> InputError:
+        return InputError(f"Cannot write to {error.filename or self.path}: {error.strerror}. Choose another --out.")
 
-    def has_results(self) -> bool:
-        return self.drafter.exists() or any(self.checkpoints.glob("step-*[0-9]"))
+    def _remove_new_run(self, earlier_stores: set[Path], earlier_logs: list[Path]) -> None:
+        """Undo the start of a run that never trained. The target's answers stay: they may have taken hours."""
+        ownership.remove_stores(self, keep=earlier_stores)
+        for path in set(ownership.rank_logs(self)) - set(earlier_logs):
+            path.unlink()
+        if self.identity.exists():
+            outputs.discard(self, self.config)
+            remove(self.metrics)
+            remove(self.state)
+            remove(self.identity)  # last, as it is what shows that the others are ours
 
-    def read_metrics(self) -> list[dict[str, Any]]:
-        """Without any row that a kill cut short."""
-        rows = []
-        for line in self.metrics.read_text(errors="replace").splitlines() if self.metrics.exists() else ():
-            with suppress(ValueError, KeyError, TypeError):
-                if (row := json.loads(line))["step"] > 0:
-                    rows.append(row)
-        return rows
 
-    def rewind_metrics(self, step: int) -> None:
-        """Drop the rows after `step`, which a resumed run writes again."""
-        write_text(self.metrics, "".join(f"{json.dumps(row)}\n" for row in self.read_metrics() if row["step"] <= step))
-
-    def add_metrics(self, row: dict[str, Any]) -> None:
-        with self.metrics.open("a") as file:
-            file.write(json.dumps(row, allow_nan=False) + "\n")
+def _remove_if_empty(folders: list[Path]) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()

@@ -2,27 +2,31 @@
 
 import json
 import math
-import shutil
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from draftline.config import TrainConfig, flag, to_toml
-from draftline.data.split import split_by_record
+from draftline.config import TrainConfig, to_toml
+from draftline.data.prepare import Prepared
+from draftline.data.split import Split, split_by_content, split_by_record
 from draftline.data.store import Documents
 from draftline.distributed.layout import Layout
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import InputError
 from draftline.formats.zlab import from_config, to_config
+from draftline.run import checkpoints, exported, outputs, ownership, resume
+from draftline.run.adoption import adopt
 from draftline.run.documents import gather_documents, repeatable_data
 from draftline.run.folder import RunFolder
-from draftline.run.recipe import DEFAULT_EPOCHS, Recipe, choose_recipe, fit_documents, given_options
-from draftline.system.files import check_version, write_json, write_text
+from draftline.run.identity import FORMAT_VERSION, Identity, SplitRule, find_identity, write_identity
+from draftline.run.launches import describe_launch
+from draftline.run.recipe import DEFAULT_EPOCHS, Recipe, choose_recipe, fit_documents
+from draftline.run.secrets import without_secrets
 from draftline.system.hub import repeatable_name
 from draftline.system.progress import log
-from draftline.target.fingerprint import format_1_fingerprint
+from draftline.target.fingerprint import fingerprint
 from draftline.target.source import Source
 
-FORMAT_VERSION = 1
+_SPLITS = {"content": split_by_content, "record": split_by_record}
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,10 @@ class Job:
     spec: DrafterSpec
     layout: Layout
     documents: str  # the store's folder
+    split: SplitRule = "content"
+    target_fingerprint: str = ""  # on the main rank's node
+    sound_checkpoint: int = 0  # the step of one that has just been verified
+    launch: dict[str, Any] = field(default_factory=dict)  # its record for run.json
 
     @property
     def folder(self) -> RunFolder:
@@ -42,7 +50,12 @@ class Job:
     @property
     def taps(self) -> tuple[int, ...]:
         """The target's layers whose outputs make up a batch's features: the drafter's, and the teacher's last."""
-        return self.spec.taps + (self.spec.num_target_layers - 1,) * self.recipe.loss_options.needs_teacher
+        if self.recipe.loss_options.needs_teacher:
+            return (*self.spec.taps, self.spec.num_target_layers - 1)
+        return self.spec.taps
+
+    def split_documents(self, documents: Documents) -> Split:
+        return _SPLITS[self.split](documents)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self) | {"spec": to_config(self.spec)})
@@ -50,87 +63,116 @@ class Job:
     @classmethod
     def from_json(cls, text: str | bytes) -> "Job":
         parts = json.loads(text)
-        config, recipe, layout = TrainConfig(**parts["config"]), Recipe(**parts["recipe"]), Layout(**parts["layout"])
-        return cls(config, recipe, from_config(parts["spec"]), layout, parts["documents"])
+        parts["config"] = TrainConfig(**parts["config"])
+        parts["recipe"] = Recipe(**parts["recipe"])
+        parts["spec"] = from_config(parts["spec"])
+        parts["layout"] = Layout(**parts["layout"])
+        return cls(**parts)
 
 
 def find_recipe(config: TrainConfig, source: Source, on_gpu: bool) -> tuple[Recipe, DrafterSpec]:
-    """When a run resumes, options left open keep the values that it began with."""
+    """The recipe and the drafter's shape. When a run resumes, options left open keep the values that it began with."""
     folder = RunFolder(config.out)
-    if not (earlier := _read_identity(folder)):
+    earlier = resume.find_run_to_resume(folder)
+    if earlier is None:
         return choose_recipe(config, source, on_gpu)
-    recipe = Recipe(**earlier["recipe"])
-    changed = {name: value for name, value in given_options(config).items() if value != getattr(recipe, name)}
-    if changed:
-        raise _refusal(folder, ", ".join(f"{flag(n)} was {getattr(recipe, n)} and is {v}" for n, v in changed.items()))
-    return recipe, from_config(earlier["drafter"])
+    recipe = Recipe(**earlier.recipe)
+    resume.check_options(folder, recipe, config)
+    return recipe, from_config(earlier.drafter)
 
 
 def resolve_job(config: TrainConfig, source: Source, layout: Layout, on_gpu: bool) -> Job:
-    """Call with the run folder locked."""
-    folder, (recipe, spec) = RunFolder(config.out), find_recipe(config, source, on_gpu)
-    earlier, target = _read_identity(folder), format_1_fingerprint(source)
-    if earlier and target != earlier["target"]:
-        raise _refusal(folder, f"--target {config.target} has other weights than {earlier['target_name']} had")
-    prepared = gather_documents(config, source, recipe.max_length, folder)
-    store, data = prepared.folder, prepared.digest
-    if earlier and data != earlier["data"]:
-        shutil.rmtree(store)
-        raise _refusal(folder, f"--data gives other documents than {', '.join(earlier['data_names'])} gave")
-    recipe = fit_documents(recipe, Documents(store), may_shrink=not (earlier or on_gpu or config.token_budget))
-    recipe = replace(recipe, batches_per_step=recipe.batches_per_step or layout.num_drafters)
-    if config.epochs or not recipe.steps:
-        batches = recipe.schedules(Documents(store), split_by_record(Documents(store)))[0].count_batches(
-            config.epochs or DEFAULT_EPOCHS
-        )
-        steps = max(1, math.ceil(batches / recipe.batches_per_step))
-        if earlier and steps != recipe.steps:
-            raise _refusal(folder, f"--steps was {recipe.steps}, and --epochs {config.epochs} makes {steps}")
-        recipe = replace(recipe, steps=steps)
+    """Make the documents, work out every open option, and write run.json and config.toml.
+
+    Call with the run folder locked. Those two files are written last, so that a refusal leaves them as they were.
+    """
+    folder = RunFolder(config.out)
+    earlier = resume.find_run_to_resume(folder)
+    recipe, spec = find_recipe(config, source, on_gpu)
+    if earlier:
+        resume.check_target(folder, earlier, source)
+    if not (folder.result.exists() and folder.drafter_weights.exists()):  # a finished run exports nothing
+        exported.check_replaceable(folder)
+    sound_checkpoint = checkpoints.find_newest(folder)
+    target_fingerprint = fingerprint(source)
+    split = earlier.split if earlier else "record"
+
+    earlier_stores = ownership.find_stores(folder)
+    try:
+        prepared = gather_documents(config, source, recipe.max_length, folder)
+        if earlier and prepared.digest != earlier.data:
+            raise resume.refusal(folder, f"--data gives other documents than {', '.join(earlier.data_names)} gave")
+        documents = Documents(prepared.folder)
+        recipe = fit_documents(recipe, documents, may_shrink=not (earlier or on_gpu or config.token_budget))
+        recipe = replace(recipe, batches_per_step=recipe.batches_per_step or layout.num_drafters)
+        if config.epochs or not recipe.steps:
+            steps = _count_steps(recipe, documents, split, config.epochs or DEFAULT_EPOCHS)
+            if earlier and steps != recipe.steps:
+                raise resume.refusal(folder, f"--steps was {recipe.steps}, and --epochs {config.epochs} makes {steps}")
+            recipe = replace(recipe, steps=steps)
+    except InputError:
+        ownership.remove_stores(folder, keep=earlier_stores)
+        raise
+
     if recipe.batches_per_step % layout.num_drafters:
         log.warning(
             f"--batches-per-step {recipe.batches_per_step} does not divide among {layout.num_drafters} drafter ranks, "
             "so some of them idle in every step."
         )
+    job = Job(
+        config=_resolve_config(config, recipe, layout),
+        recipe=recipe,
+        spec=spec,
+        layout=layout,
+        documents=str(prepared.folder),
+        split=split,
+        target_fingerprint=target_fingerprint,
+        sound_checkpoint=sound_checkpoint,
+        launch=describe_launch(config, layout),
+    )
+    _write_down(job, prepared, earlier)
+    return job
 
-    config = replace(
+
+def _count_steps(recipe: Recipe, documents: Documents, split: SplitRule, epochs: float) -> int:
+    training, _ = recipe.schedules(documents, _SPLITS[split](documents))
+    return max(1, math.ceil(training.count_batches(epochs) / recipe.batches_per_step))
+
+
+def _resolve_config(config: TrainConfig, recipe: Recipe, layout: Layout) -> TrainConfig:
+    """`config` with every value that the run has chosen, and with paths that hold in any working folder."""
+    return replace(
         config,
         **asdict(recipe),
         validate_every=config.validate_every or max(100, recipe.steps // 20),
         epochs=None,
-        out=str(folder.path),
+        out=str(RunFolder(config.out).path),
         target=repeatable_name(config.target),
         data=repeatable_data(config),
         target_ranks=layout.num_targets,
         drafter_ranks=layout.num_drafters,
     )
-    identity = {"recipe": asdict(recipe), "drafter": to_config(spec), "target": target, "data": data}
-    names = {"target_name": config.target, "data_names": config.data, "counts": prepared.counts()}
-    write_json(folder.identity, {"format_version": FORMAT_VERSION, **identity, **names})
-    write_text(folder.config, to_toml(config))
-    for other in set(folder.documents.iterdir()) - {store}:
-        shutil.rmtree(other, ignore_errors=True)
-    return Job(config, recipe, spec, layout, str(store))
 
 
-def _read_identity(folder: RunFolder) -> dict[str, Any] | None:
-    """What the folder's run was started with. A run that has saved nothing yet binds nobody."""
-    if not folder.has_results():
-        return None
-    try:
-        identity = json.loads(folder.identity.read_bytes())
-        version = identity["format_version"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(
-            f"{folder.identity} is missing or damaged, so the run there cannot be resumed. "
-            "Restore it, or choose another --out."
-        ) from error
-    check_version(version, FORMAT_VERSION, folder.identity)
-    return identity
-
-
-def _refusal(folder: RunFolder, difference: str) -> InputError:
-    return InputError(
-        f"Cannot resume the run in {folder.path}: {difference}. "
-        f"Repeat it with --config {folder.config}, or start a new one with another --out."
+def _write_down(job: Job, prepared: Prepared, earlier: Identity | None) -> None:
+    """Write run.json and config.toml, and remove the stores of documents that the run does not use."""
+    folder = job.folder
+    if present := find_identity(folder):
+        adopt(folder, present)
+    identity = Identity(
+        format_version=FORMAT_VERSION,
+        recipe=asdict(job.recipe),
+        drafter=to_config(job.spec),
+        target=job.target_fingerprint,
+        data=prepared.digest,
+        target_name=job.config.target,
+        data_names=list(job.config.data),
+        counts=prepared.counts(),
+        split=job.split,
+        out=job.config.out,
+        launches=earlier.launches if earlier else [],
     )
+    write_identity(folder, identity)
+    outputs.write(folder, folder.config, to_toml(without_secrets(job.config)))
+    if not folder.documents.is_symlink():  # behind a link, other stores may be other runs'
+        ownership.remove_stores(folder, keep={prepared.folder})

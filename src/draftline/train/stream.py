@@ -5,52 +5,80 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from draftline.data.schedule import Batch
-from draftline.data.split import split_by_record
+from draftline.data.split import Split
 from draftline.data.store import Documents
 from draftline.distributed.layout import WorkItem
 from draftline.run.recipe import Recipe
 
 _VALIDATION_TOKENS = 32768
-
-
-_MOST_VALIDATION_BATCHES = 8
+_MAX_VALIDATION_BATCHES = 8
 
 
 class WorkStream:
-    """Each step's training batches, now and then followed by the validation batches."""
+    """Each step's training batches, now and then followed by the validation batches.
 
-    def __init__(self, recipe: Recipe, documents: Documents, validate_every: int) -> None:
-        self.recipe, self.documents, self.validate_every = recipe, documents, validate_every
-        self._training, self._validation = recipe.schedules(documents, split_by_record(documents))
-        most = min(_MOST_VALIDATION_BATCHES, math.ceil(_VALIDATION_TOKENS / recipe.token_budget))
-        self.num_validation_batches = min(self._validation.count_batches(1), most)
+    Steps count from 1. Step 0 has no training batches, but an initial checkpoint is validated there.
+    """
+
+    def __init__(self, recipe: Recipe, documents: Documents, split: Split, validate_every: int) -> None:
+        self.recipe = recipe
+        self.documents = documents
+        self.validate_every = validate_every
+        self._training, self._validation = recipe.schedules(documents, split)
+        self.num_validation_batches = min(
+            self._validation.count_batches(1),
+            math.ceil(_VALIDATION_TOKENS / recipe.token_budget),
+            _MAX_VALIDATION_BATCHES,
+        )
 
     def batch(self, item: WorkItem) -> Batch:
-        return (self._validation if item.is_validation else self._training).batch(item.number)
+        if item.is_validation:
+            return self._validation.batch(item.number)
+        return self._training.batch(item.number)
 
     def sources(self, item: WorkItem) -> list[str]:
-        """Of a validation batch's documents."""
+        """The source of each document in a validation batch."""
         return self.documents.sources(self._validation.epoch(0)[item.number])
 
     def training(self, step: int) -> list[WorkItem]:
-        """Steps count from 1. Step 0 has no batches, but a seeded drafter is validated there."""
+        """The batches that `step` trains on."""
         if step == 0:
             return []
+        num_earlier_validations = (step - 1) // self.validate_every
+        if self.recipe.init_from:
+            num_earlier_validations += 1
+        shift = num_earlier_validations * self.num_validation_batches
         first = (step - 1) * self.recipe.batches_per_step
-        shift = ((step - 1) // self.validate_every + bool(self.recipe.init_from)) * self.num_validation_batches
-        return [
-            WorkItem(number + shift, False, number) for number in range(first, first + self.recipe.batches_per_step)
-        ]
+        numbers = range(first, first + self.recipe.batches_per_step)
+        return [WorkItem(serial=number + shift, is_validation=False, number=number) for number in numbers]
 
     def validation(self, step: int) -> list[WorkItem]:
-        is_due = step % self.validate_every == 0 or step == self.recipe.steps if step else self.recipe.init_from
-        if not is_due:
+        """The batches that are validated after `step`: none unless that is due."""
+        if not self._is_validation_due(step):
             return []
-        first = self.training(step)[-1].serial + 1 if step else 0
-        return [WorkItem(first + number, True, number) for number in range(self.num_validation_batches)]
+        first_serial = 0
+        if step > 0:
+            first_serial = self.training(step)[-1].serial + 1
+        numbers = range(self.num_validation_batches)
+        return [WorkItem(serial=first_serial + number, is_validation=True, number=number) for number in numbers]
 
-    def rounds(self, steps_done: int, size: int) -> Iterator[list[WorkItem]]:
-        """What is left of the run. The first and the last round may be short."""
-        steps = range(steps_done + 1 if steps_done else 0, self.recipe.steps + 1)
-        items = (item for step in steps for item in (*self.training(step), *self.validation(step)))
-        return (list(group) for _, group in groupby(items, lambda item: item.serial // size))
+    def _is_validation_due(self, step: int) -> bool:
+        if step == 0:
+            return bool(self.recipe.init_from)
+        return step % self.validate_every == 0 or step == self.recipe.steps
+
+    def rounds(self, steps_done: int, size: int, lacks_validation: bool) -> Iterator[list[WorkItem]]:
+        """What is left of the run, in the exchange's rounds. The first and the last round may be short.
+
+        With `lacks_validation`, it begins with the validation of the last step done, if one was due there.
+        """
+        items = self._remaining(steps_done, lacks_validation)
+        for _, group in groupby(items, lambda item: item.serial // size):
+            yield list(group)
+
+    def _remaining(self, steps_done: int, lacks_validation: bool) -> Iterator[WorkItem]:
+        if lacks_validation:
+            yield from self.validation(steps_done)
+        for step in range(steps_done + 1, self.recipe.steps + 1):
+            yield from self.training(step)
+            yield from self.validation(step)
