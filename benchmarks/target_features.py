@@ -1,9 +1,11 @@
-"""Features of a random model of Qwen3.6-27B's shape, by transformers and by our tuned path, in one run.
+"""Features of a random model of Qwen3.6-27B's shape, by transformers and by our fast path, in one run.
 
 On a GPU both sides need fla: pip install fla-core einops. Without a GPU, a tiny size runs.
 """
 
 import argparse
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,54 +26,69 @@ from draftline.target.preflight import relative_error
 _ON_GPU = DEVICE.type == "cuda"
 _CONFIG = target_config(tiny=not _ON_GPU)
 _TAPS = spread_taps(_CONFIG.num_hidden_layers, 5)
-_SHAPES = {"T": (2, 4096), "short documents": (16, 500)} if _ON_GPU else {"T": (2, 80), "short documents": (4, 20)}
+
+# Each workload's number of documents, and their length.
+_SHAPES = {"T": (2, 80), "short documents": (4, 20)}
+if _ON_GPU:
+    _SHAPES = {"T": (2, 4096), "short documents": (16, 500)}
 _TOKENS = {name: np.random.RandomState(0).randint(_CONFIG.vocab_size, size=shape) for name, shape in _SHAPES.items()}
 
 
 def random_model() -> Any:
-    """The same weights every time."""
+    """A random language model, with the same weights every time."""
     torch.manual_seed(0)
     with DEVICE:
         return Qwen3_5TextModel._from_config(_CONFIG, dtype=torch.bfloat16).eval()
 
 
-def rate(tokens: np.ndarray, work: Any) -> int:
+def tokens_per_second(tokens: np.ndarray, work: Callable[[], Any]) -> int:
+    """The rate of `work`, which goes through `tokens` once."""
     return round(1000 * tokens.size / milliseconds(work, repeats=4, warm_up=2)[0])
 
 
 def measure_transformers() -> tuple[dict[str, Any], torch.Tensor]:
-    """Its figures, and its features for workload T."""
-    model, figures, outputs = random_model(), {}, {}
+    """transformers' figures, and its features [tokens, taps, hidden] for workload T."""
+    model = random_model()
+    figures = {}
     for name, tokens in _TOKENS.items():
         rows = torch.from_numpy(tokens).to(DEVICE)
-        speed = rate(tokens, lambda rows=rows: model(rows, use_cache=False, output_hidden_states=True))
-        figures[name] = {"tokens_per_second": speed, "peak_gib": peak_gib()}
+        work = partial(model, rows, use_cache=False, output_hidden_states=True)
+        figures[name] = {"tokens_per_second": tokens_per_second(tokens, work), "peak_gib": peak_gib()}
+
+    outputs: dict[int, torch.Tensor] = {}
     with tapped(model.layers, _TAPS, outputs.__setitem__):
         model(torch.from_numpy(_TOKENS["T"]).to(DEVICE), use_cache=False)
-    return figures, torch.stack(list(outputs.values()), 2).flatten(0, 1).cpu()
+    features = torch.stack(list(outputs.values()), 2).flatten(0, 1)
+    return figures, features.cpu()
+
+
+def fused_target(precision: str) -> FastTarget:
+    """The random model as fused layers. Each plain layer is freed once it is fused."""
+    model = random_model()
+    layers = []
+    for layer in model.layers[: _TAPS[-1] + 1]:
+        layers.append(FusedLayer(layer, _CONFIG, fp8=precision == "fp8"))
+        layer.to("meta")
+    return FastTarget(model.embed_tokens.weight.detach(), model.rotary_emb, layers, _TAPS)
 
 
 def measure_ours(precision: str, peer: dict[str, Any], wanted: torch.Tensor) -> dict[str, Any]:
-    model, layers, figures = random_model(), [], {}
-    for layer in model.layers[: _TAPS[-1] + 1]:
-        layers.append(FusedLayer(layer, _CONFIG, precision == "fp8"))
-        layer.to("meta")
-    target = FastTarget(model.embed_tokens.weight.detach(), model.rotary_emb, layers, _TAPS)
-    del model
+    """The fast path's figures, set against the `peer`'s figures and its features `wanted`."""
+    target = fused_target(precision)
+    figures = {}
     for name, tokens in _TOKENS.items():
         start_afresh()
         batch = assemble([(row, np.ones(len(row), bool)) for row in tokens], tokens.size)
         out = torch.empty(tokens.size, len(_TAPS) * _CONFIG.hidden_size, device=DEVICE, dtype=torch.bfloat16)
-
-        def work(batch: Any = batch, out: torch.Tensor = out) -> None:
-            target.write_features(batch, out)
-
-        speed = rate(tokens, work)
-        gain = round(speed / peer[name]["tokens_per_second"], 2)
-        figures[name] = {"tokens_per_second": speed, "times_transformers": gain, "peak_gib": peak_gib()}
+        work = partial(target.write_features, batch, out)
+        rate = tokens_per_second(tokens, work)
+        gain = round(rate / peer[name]["tokens_per_second"], 2)
+        figures[name] = {"tokens_per_second": rate, "times_transformers": gain, "peak_gib": peak_gib()}
         if name == "T":
             errors = relative_error(out.view(wanted.shape), wanted.to(DEVICE)).mean(0)
-            figures[name] |= {"error_by_tap": [round(e, 4) for e in errors.tolist()], "profile_ms": profile(work)}
+            figures[name]["error_by_tap"] = [round(error, 4) for error in errors.tolist()]
+            figures[name]["profile_ms"] = profile(work)
+        del work, out  # or they would count towards the next workload's peak
     return figures
 
 

@@ -1,9 +1,12 @@
 """Edited copies of tiny checkpoints."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
+import numpy as np
+import torch
 from safetensors.torch import load_file, save_file
 
 from draftline.config import TargetOptions
@@ -28,3 +31,33 @@ def edited_copy(original, folder, tensors=None, config=None, files=None):
     for name, content in ({"config.json": settings} | (files or {})).items():
         (folder / name).write_text(json.dumps(content))
     return folder
+
+
+def fp8_copies(original, folder, block, scale_name, scale_shape=None, config=None, files=None):
+    """A copy whose layers' matrices are in FP8, and the dequantised copy of that.
+
+    A scale covers `block` rows and columns, where None stands for all. `scale_shape` maps the grid to its stored form.
+    """
+    quantised = {}
+    dequantised = {}
+    for key, weight in read_tensors(original).items():
+        if ".layers." not in key or weight.ndim != 2 or key.endswith("mlp.gate.weight"):
+            continue
+        height, width = (size or whole for size, whole in zip(block, weight.shape, strict=True))
+        values = torch.empty_like(weight, dtype=torch.float8_e4m3fn)
+        dequantised[key] = torch.empty_like(weight)
+        scales = torch.empty(math.ceil(weight.shape[0] / height), math.ceil(weight.shape[1] / width))
+        for row, column in np.ndindex(scales.shape):
+            part = (slice(row * height, (row + 1) * height), slice(column * width, (column + 1) * width))
+            scale = weight[part].abs().max() / 448
+            scales[row, column] = scale
+            values[part] = (weight[part] / scale).to(values.dtype)
+            dequantised[key][part] = values[part].float() * scale
+        if scale_shape:
+            scales = scale_shape(scales)
+        module = key.removesuffix(".weight")
+        quantised |= {key: values, f"{module}.{scale_name}": scales, f"{module}.input_scale": torch.tensor(0.1)}
+    return (
+        edited_copy(original, folder / "fp8", quantised, config, files),
+        edited_copy(original, folder / "dequantised", dequantised),
+    )

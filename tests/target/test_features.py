@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 
 from draftline.config import TargetOptions
 from draftline.errors import InputError, PreflightError
+from draftline.target.fast import delta_net, families
 from draftline.target.fast import features as fast
-from draftline.target.fast import layers
 from draftline.target.features import check_servable, load_target
 from draftline.target.hf import features as hf
 from draftline.target.hf.model import load_model
@@ -48,7 +48,7 @@ def alone(folder, device=CPU, batch=BATCH):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_packed_equals_alone(targets, family, device):
     if family not in FAST and fast.runs_triton(torch.empty(0)):
-        pytest.skip("the general path has no kernels of ours")
+        pytest.skip("the transformers path has no kernels of ours")
     target = load(targets(family), device)
     assert isinstance(target, fast.FastTarget) == (family in FAST)
     # With fla installed, transformers runs it in TF32.
@@ -147,17 +147,18 @@ class TestPreflightFindsPlantedFaults:
             load(targets(family))
 
     def test_norms_that_forget_to_add_one(self, targets, monkeypatch):
-        monkeypatch.setattr(layers, "_norm_weight", lambda module, config: module.weight.detach().float())
+        forgetful = families.FAMILIES["qwen3_5_text"]._replace(norm_offset=0)
+        monkeypatch.setitem(families.FAMILIES, "qwen3_5_text", forgetful)
         with pytest.raises(PreflightError, match="each fused layer equals the plain one"):
             load(targets("qwen3_5"), precision="fp8")
 
     def test_a_leak_that_fp8_rounding_would_hide(self, targets, monkeypatch):
-        sound = layers.convolve
+        sound = delta_net.convolve
 
         def leaky(heads, taps, positions, unit):
             return sound(heads, taps, positions if unit else torch.arange(len(heads)), unit)
 
-        monkeypatch.setattr(layers, "convolve", leaky)
+        monkeypatch.setattr(delta_net, "convolve", leaky)
         with pytest.raises(PreflightError, match="documents stay apart"):
             load(targets("qwen3_5"), precision="fp8")
 

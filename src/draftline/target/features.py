@@ -1,91 +1,99 @@
-"""The way to a target's features: the tuned path or the general one, checked before it is handed out."""
+"""The feature source: what turns a batch into the target's hidden states, and the one place that chooses it.
 
-from collections.abc import Sequence
-from typing import Protocol
+To add a source, write a class with `write_features` and a function that loads and checks it, as fast/load.py and
+hf/load.py do. Then describe it in `choose_backend`. Nothing else asks which source it has.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from draftline.data.schedule import Batch
 from draftline.errors import InputError
 from draftline.kernels.delta import fla_kernel
-from draftline.kernels.rows import FP8_ALIGNMENT
-from draftline.system.hardware import DTYPES
 from draftline.system.progress import log
-from draftline.target.fast.features import FastTarget, has_fast_path
-from draftline.target.fast.layers import FusedLayer
-from draftline.target.hf.features import TransformersTarget
-from draftline.target.hf.model import load_model
-from draftline.target.hf.reference import run_alone, run_streamed
-from draftline.target.preflight import check_features, check_layers, check_logits, log_loss
+from draftline.target.audit import check_config
+from draftline.target.fast import load as fast
+from draftline.target.fast.families import has_fast_path, has_fp8_widths
+from draftline.target.hf import load as hf
+from draftline.target.hf.model import check_loadable
+from draftline.target.request import LoadRequest
 from draftline.target.source import Source
-from draftline.target.weights import Weights, skeleton
+from draftline.target.weights import skeleton
 
 
 class FeatureSource(Protocol):
+    """A loaded target."""
+
     def write_features(self, batch: Batch, out: Tensor) -> None:
         """Fill `out` [token budget, taps · hidden]. Rows of padding become zero."""
 
 
+class FeatureBackend(NamedTuple):
+    """One way to compute features. All that it says is known from the config, so a forecast needs no weights."""
+
+    is_fused: bool  # whether it runs fused kernels over packed documents, which sets its rate and its memory
+    supports_fp8: bool
+    check: Callable[[Source], None]  # refuses what it would read wrongly, from the shards' headers
+    load: Callable[[LoadRequest], FeatureSource]  # loads the weights and runs the preflight
+
+
+def choose_backend(source: Source) -> FeatureBackend:
+    """Our fused layers where they compute all that the checkpoint asks for, and otherwise transformers."""
+    if source.quantisation in (None, "fp8") and has_fast_path(source.text):
+        return FeatureBackend(is_fused=True, supports_fp8=has_fp8_widths(source.text), check=fast.check, load=fast.load)
+    return FeatureBackend(is_fused=False, supports_fp8=False, check=check_loadable, load=hf.load)
+
+
 def takes_fast_path(source: Source) -> bool:
-    return source.quantisation in (None, "fp8") and has_fast_path(source.text)
+    """Whether the target's features come from our fused layers."""
+    return choose_backend(source).is_fused
 
 
 def can_run_in_fp8(source: Source) -> bool:
-    text = source.text
-    return takes_fast_path(source) and not (text.hidden_size % FP8_ALIGNMENT or text.intermediate_size % FP8_ALIGNMENT)
+    """Whether the target's matmuls can run in FP8."""
+    return choose_backend(source).supports_fp8
 
 
-def check_servable(source: Source, on_gpu: bool) -> None:
-    """Refuse a target whose drafter engines could not serve, and warn of what is only slow or only partly served."""
-    model, kind = skeleton(source), source.text.model_type
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if getattr(head, "bias", None) is not None or head.weight.shape != (
-        source.text.vocab_size,
-        source.text.hidden_size,
-    ):
-        raise InputError(
-            f"The head of {source.name} ({kind}) has a bias or another width than its layers, and engines lend a "
-            "drafter a plain matrix. Use another target."
-        )
-    if embedding.weight.shape[1] != source.text.hidden_size or kind.startswith("gemma3n"):
-        raise InputError(
-            f"{source.name} ({kind}) has no single residual stream as wide as its embedding, which a drafter needs. "
-            "Use another target."
-        )
-    if kind.startswith("gemma4"):
-        log.warning(
-            "SGLang scales a Gemma 4 drafter's embeddings, unlike vLLM and llama.cpp. Serve it with one of those."
-        )
-    if on_gpu and "linear_attention" in (getattr(source.text, "layer_types", None) or ()) and not fla_kernel():
-        log.warning("This target is several times faster with fla's kernels: pip install fla-core einops")
+def check_checkpoint(source: Source) -> None:
+    """Refuse weights that would be read wrongly, without loading them. Call it before anything is written."""
+    choose_backend(source).check(source)
 
 
 def load_target(
     source: Source, taps: Sequence[int], device: torch.device, precision: str, probe: Batch, report_loss: bool = False
 ) -> FeatureSource:
-    """`probe` holds the documents that the preflight runs on."""
-    weights, dtype = Weights(source), DTYPES[precision]
-    shared_weights = weights.read_shared(dtype)
-    target: FeatureSource
-    if takes_fast_path(source):
-        layers: list[FusedLayer] = []
+    """Load the target's layers up to the last tap, and run the preflight on the documents in `probe`.
 
-        def keep(number: int, layer: nn.Module) -> None:
-            if number <= max(taps):
-                layers.append(FusedLayer(layer, source.text, precision == "fp8"))
+    With `report_loss`, the target's own next-token loss on those documents is logged.
+    """
+    request = LoadRequest(source, taps, device, precision, probe, report_loss)
+    return choose_backend(source).load(request)
 
-        reference, rotary = run_streamed(weights, probe, device, dtype, keep)
-        check_logits(shared_weights, reference)
-        target = FastTarget(shared_weights.embedding.to(device), rotary, layers, taps)
-        check_layers(target, probe, reference, precision)
-    else:
-        model = load_model(source, device, dtype)
-        reference = run_alone(model, probe, device)
-        target = TransformersTarget(model, taps)
-        del model
-        check_logits(shared_weights, reference)
-    check_features(target.write_features, probe, taps, reference, precision)
-    if report_loss:
-        log_loss(probe, reference)
-    return target
+
+def check_servable(source: Source, on_gpu: bool) -> None:
+    """Refuse a target whose drafter engines could not serve, and warn of what is only slow or only partly served."""
+    check_config(source)
+    text = source.text
+    model = skeleton(source)
+    head = model.get_output_embeddings()
+    if getattr(head, "bias", None) is not None or head.weight.shape != (text.vocab_size, text.hidden_size):
+        raise InputError(
+            f"The head of {source.name} ({text.model_type}) has a bias or another width than its layers, and engines "
+            "lend a drafter a plain matrix. Use another target."
+        )
+    embedding_width = model.get_input_embeddings().weight.shape[1]
+    if embedding_width != text.hidden_size or text.model_type.startswith("gemma3n"):
+        raise InputError(
+            f"{source.name} ({text.model_type}) has no single residual stream as wide as its embedding, which a "
+            "drafter needs. Use another target."
+        )
+    if text.model_type.startswith("gemma4"):
+        log.warning(
+            "SGLang scales a Gemma 4 drafter's embeddings, unlike vLLM and llama.cpp. Serve it with one of those."
+        )
+    layer_types = getattr(text, "layer_types", None) or ()
+    if on_gpu and "linear_attention" in layer_types and not fla_kernel():
+        log.warning("This target is several times faster with fla's kernels: pip install fla-core einops")

@@ -1,5 +1,9 @@
-"""Checks of a few seconds on the user's own model, for faults that would train well and serve badly."""
+"""Checks of a few seconds on the user's own model, for faults that would train well and serve badly.
 
+These apply to every feature source. fast/preflight.py adds those of the fused layers.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -11,103 +15,150 @@ from torch import Tensor
 from draftline.data.schedule import Batch, assemble
 from draftline.data.store import Documents
 from draftline.errors import PreflightError
-from draftline.kernels.delta import Bounds
 from draftline.system.progress import log
-from draftline.target.fast.features import FastTarget
 from draftline.target.hf.reference import Reference
+from draftline.target.request import LoadRequest
 from draftline.target.weights import SharedWeights
 
-_LENGTHS = (80, 5, 37)  # across a kernel's chunk of 64, hardly longer than a convolution, and odd
-# Relative errors of a row. A wrong weight, position or norm comes near 1, and unrelated rows reach 1.4. A deep model
-# can magnify FP8's rounding to 0.8, which is why layers are also checked one at a time.
-_TOLERANCE = {"fp32": 2e-3, "bf16": 0.25, "fp8": 1.0}
-_TOLERANCE_OF_A_LAYER = {"fp32": 2e-3, "bf16": 0.15, "fp8": 0.35}
-_WORTH_A_WARNING = 0.3
-_ROUNDING_ACROSS_DOCUMENTS = {"fp32": 1e-3, "bf16": 0.03, "fp8": 0.03}  # experts' products change shape with the batch
+_PROBE_LENGTHS = (112, 5, 53)  # across a kernel's chunk of 64, hardly longer than a convolution, and odd
+_PROBE_PADDING = 6
+_NUM_OPENING_TOKENS = 4  # of a shortened prompt; models park their attention on the first few
+
+# Relative errors of a row. A wrong weight, position or norm comes near 1, and unrelated rows reach 1.4.
+_TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.25}
+_LEAK_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.03}  # experts' matmuls change shape with the batch
+_LOGIT_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.03}
+_ERROR_WORTH_A_WARNING = 0.3
+
+# As a share of ln(vocab size). Knowing only how common each token is gives about this much, and a sound model far less.
+_LOSS_WORTH_A_WARNING = 0.7
 
 
 def probe_batch(documents: Documents) -> Batch:
-    """Beginnings of the first documents, with some padding after them."""
-    pieces = [documents.tokens(index % len(documents))[:length] for index, length in enumerate(_LENGTHS)]
-    return assemble([(tokens, np.zeros(len(tokens), bool)) for tokens in pieces], sum(_LENGTHS) + 6)
+    """Short excerpts of the first documents, with some padding after them."""
+    excerpts = []
+    for index, length in enumerate(_PROBE_LENGTHS):
+        number = index % len(documents)
+        supervised = documents.supervised(number)
+        positions = _excerpt_positions(supervised, length)
+        excerpts.append((documents.tokens(number)[positions], supervised[positions]))
+    return assemble(excerpts, sum(_PROBE_LENGTHS) + _PROBE_PADDING)
+
+
+def _excerpt_positions(supervised: np.ndarray, length: int) -> np.ndarray:
+    """A document's first `length` positions, once a long prompt has lost its middle to make room for the answer."""
+    positions = np.arange(len(supervised))
+    answer_start = int(supervised.argmax())
+    prompt_length = max(length // 2, _NUM_OPENING_TOKENS)
+    if answer_start > prompt_length:
+        prompt_tail = answer_start - (prompt_length - _NUM_OPENING_TOKENS)
+        positions = np.concatenate([positions[:_NUM_OPENING_TOKENS], positions[prompt_tail:]])
+    return positions[:length]
 
 
 def relative_error(found: Tensor, wanted: Tensor) -> Tensor:
-    """Along the last dimension. Row by row, since the first token's huge activations would drown all others."""
-    return (found.float() - wanted.float()).norm(dim=-1) / wanted.float().norm(dim=-1).clamp(min=1e-30)
+    """|found - wanted| / |wanted| along the last dimension.
+
+    It is taken row by row, since the first token's huge activations would drown all others.
+    """
+    distance = (found.float() - wanted.float()).norm(dim=-1)
+    return distance / wanted.float().norm(dim=-1).clamp(min=1e-30)
+
+
+def log_loss(batch: Batch, reference: Reference) -> None:
+    """Log the target's own next-token loss on the answers in `batch`, and warn if it is no language model's.
+
+    The other checks compare two readings of the same weights. This one needs no second reading to be right.
+    """
+    is_scored = batch.supervised & (batch.positions > 0)
+    scored = np.flatnonzero(is_scored)
+    if not len(scored):
+        return
+    device = reference.logits.device
+    logits = reference.logits[torch.from_numpy(scored - 1).to(device)]
+    labels = torch.from_numpy(batch.tokens[scored]).to(device)
+    loss = F.cross_entropy(logits.float(), labels).item()
+    guessing = math.log(logits.shape[1])
+    log.info(f"Target: next-token loss {loss:.2f} on {len(scored)} answer tokens (guessing gives {guessing:.2f}).")
+    if not loss < _LOSS_WORTH_A_WARNING * guessing:
+        log.warning(
+            f"THE TARGET CANNOT PREDICT THIS DATA: its next-token loss is {loss:.2f}, and guessing gives "
+            f"{guessing:.2f}. Its weights may be damaged, random or wrongly quantised, or its tokenizer another "
+            "model's, and a drafter trained on it would be useless. Check that it answers sensibly in your engine."
+        )
 
 
 @torch.no_grad()
-def check_layers(target: FastTarget, batch: Batch, reference: Reference, precision: str) -> None:
-    """Each fused layer gets the plain layer's input, and must add the same to it."""
-    device, bounds = reference.outputs.device, torch.tensor(batch.bounds)
-    tokens, positions = (
-        torch.from_numpy(array[: batch.num_tokens]).to(device) for array in (batch.tokens, batch.positions)
-    )
-    packing, given = target.pack(positions, Bounds(bounds, bounds.to(device))), target.embedding[tokens]
-    for number, (layer, wanted) in enumerate(zip(target.layers, reference.outputs.unbind(1), strict=False)):
-        hidden, update = layer(given, None, packing, None)
-        error = relative_error(hidden.float() + update - given, wanted.float() - given).median().item()
-        if not error <= _TOLERANCE_OF_A_LAYER[precision]:
-            raise PreflightError("each fused layer equals the plain one", f"layer {number} differs by {error:.1%}")
-        given = wanted.contiguous()
+def check_logits(shared_weights: SharedWeights, reference: Reference) -> None:
+    """The final norm and head that the drafter borrows must turn the last layer's output into the target's logits."""
+    device = reference.outputs.device
+    normed = shared_weights.final_norm.to(device)(reference.outputs[:, -1])
+    logits = F.linear(normed, shared_weights.head.to(device)).float()
+    if shared_weights.logit_transform is not None:
+        logits = shared_weights.logit_transform(logits)
+    error = relative_error(logits, reference.logits).mean().item()
+    if not error <= _LOGIT_TOLERANCE[reference.outputs.dtype]:
+        raise PreflightError("the borrowed norm and head give the target's logits", f"they differ by {error:.1%}")
 
 
 def check_features(
     write_features: Callable[[Batch, Tensor], None],
-    batch: Batch,
-    taps: Sequence[int],
+    request: LoadRequest,
     reference: Reference,
-    precision: str,
+    tolerances: Sequence[float] | None = None,
 ) -> None:
-    wanted, second = reference.outputs[:, list(taps)], batch.bounds[1]
-    hidden_size, out = wanted.shape[2], wanted.new_empty(len(batch.tokens), wanted[0].numel())
+    """Features must be finite, not zero, free of other documents' influence, and near those of transformers.
 
-    def features(batch: Batch) -> Tensor:
+    `tolerances` holds the relative error that each tap may have. The default allows for the number format alone.
+    """
+    batch = request.probe
+    wanted = reference.outputs[:, list(request.taps)]  # [rows, taps, hidden]
+    _, num_taps, hidden_size = wanted.shape
+    out = wanted.new_empty(len(batch.tokens), num_taps * hidden_size)
+
+    def compute(batch: Batch) -> Tensor:
         write_features(batch, out.fill_(torch.nan))
-        return out.clone().unflatten(1, (-1, hidden_size))
+        return out.clone().unflatten(1, (num_taps, hidden_size))
 
-    found = features(batch)
+    found = compute(batch)
     if not found.isfinite().all():
         raise PreflightError("features are finite", "some are infinite or not a number")
     found = found[: batch.num_tokens]
     if not found.any(2).any(0).all():
         raise PreflightError("features are not zero", "a tapped layer gives only zeros")
+    _check_documents_stay_apart(compute, batch, found)
+    _check_against_reference(request, found, wanted, tolerances or [rounding_tolerance(request.dtype)] * num_taps)
 
-    errors = relative_error(found, wanted)
-    worst = torch.stack([errors[start:end].mean(0) for start, end in batch.extents()]).max().item()
-    log.debug(f"Preflight: features differ from those of transformers by {worst:.2%}.")
-    if not worst <= _TOLERANCE[precision]:
-        raise PreflightError("packed features equal plain ones", f"they differ by {worst:.1%}")
-    if worst > _WORTH_A_WARNING:
-        log.warning(
-            f"In FP8 this target's features are {worst:.0%} off. "
-            "Unless it is served in FP8 too, use --target-precision bf16."
-        )
 
-    # Sharper than the comparison above, since both sides round alike: change the first document, and watch the next.
-    tokens = np.concatenate([np.roll(batch.tokens[:second], 1), batch.tokens[second:]])
-    watched = slice(second, batch.bounds[2])
-    leak = relative_error(features(replace(batch, tokens=tokens))[watched], found[watched]).mean(0).max().item()
-    if not leak <= _ROUNDING_ACROSS_DOCUMENTS[precision]:
+def rounding_tolerance(dtype: torch.dtype) -> float:
+    """The relative error of features that rounding to `dtype` can explain."""
+    return _TOLERANCE[dtype]
+
+
+def _check_documents_stay_apart(compute: Callable[[Batch], Tensor], batch: Batch, found: Tensor) -> None:
+    """Change the first document, and watch the next. Both runs round alike, so this sees even a small leak."""
+    first = slice(0, batch.bounds[1])
+    second = slice(batch.bounds[1], batch.bounds[2])
+    tokens = batch.tokens.copy()
+    tokens[first] = np.roll(tokens[first], 1)
+    changed = compute(replace(batch, tokens=tokens))
+    leak = relative_error(changed[second], found[second]).mean(0).max().item()
+    if not leak <= _LEAK_TOLERANCE[found.dtype]:
         raise PreflightError("documents stay apart", f"changing one changes the next one's features by {leak:.1%}")
 
 
-@torch.no_grad()
-def check_logits(shared_weights: SharedWeights, reference: Reference) -> None:
-    device, dtype = reference.outputs.device, reference.outputs.dtype
-    logits = F.linear(
-        shared_weights.final_norm.to(device)(reference.outputs[:, -1]), shared_weights.head.to(device)
-    ).float()
-    logits = shared_weights.logit_transform(logits) if shared_weights.logit_transform else logits
-    error = relative_error(logits, reference.logits).mean().item()
-    if not error <= (1e-3 if dtype == torch.float32 else 0.03):
-        raise PreflightError("the borrowed norm and head give the target's logits", f"they differ by {error:.1%}")
-
-
-def log_loss(batch: Batch, reference: Reference) -> None:
-    """Print the target's own next-token loss."""
-    tokens = torch.from_numpy(batch.tokens[1 : batch.num_tokens]).to(reference.logits.device)
-    losses = F.cross_entropy(reference.logits[:-1].float(), tokens, reduction="none").cpu().numpy()
-    loss = losses[batch.positions[1 : batch.num_tokens] > 0].mean()
-    log.info(f"Target: next-token loss {loss:.2f}.")
+def _check_against_reference(request: LoadRequest, found: Tensor, wanted: Tensor, tolerances: Sequence[float]) -> None:
+    """Compare features [rows, taps, hidden] tap by tap, in the document where each is furthest off."""
+    errors = relative_error(found, wanted)
+    by_document = torch.stack([errors[start:end].mean(0) for start, end in request.probe.extents()])
+    by_tap = by_document.amax(0).tolist()
+    max_error = max(by_tap)
+    log.debug(f"Preflight: features differ from those of transformers by {max_error:.2%}.")
+    for tap, error, tolerance in zip(request.taps, by_tap, tolerances, strict=True):
+        if not error <= tolerance:
+            raise PreflightError("packed features equal plain ones", f"those of layer {tap} differ by {error:.1%}")
+    if max_error > _ERROR_WORTH_A_WARNING:
+        log.warning(
+            f"In FP8 this target's features are {max_error:.0%} off. "
+            "Unless it is served in FP8 too, use --target-precision bf16."
+        )

@@ -19,7 +19,6 @@ _OTHER_COMPONENT = re.compile(
     r"|v_head|value_head|score)\."  # left by reinforcement learning
 )
 _RECOMPUTED_BUFFER = re.compile(r"rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)$")
-# These say how an engine rounds activations and its KV cache. They are no part of the function.
 _ACTIVATION_SCALE = re.compile(
     r"[._](input_scale|input_scale_ub|input_zero_point|activation_scale)$"
     r"|(attn|attention|_proj)\.(q_scale|k_scale|v_scale|kv_scale|prob_scale|output_scale|k_zero_point|v_zero_point)$"
@@ -66,9 +65,14 @@ def read_headers(shards: Sequence[Path]) -> dict[str, StoredTensor]:
     return tensors
 
 
+def is_activation_scale(key: str) -> bool:
+    """Whether a stored tensor only says how an engine rounds activations or its KV cache."""
+    return _ACTIVATION_SCALE.search(key) is not None
+
+
 def is_unused(key: str, num_layers: int | None) -> bool:
     """Whether a stored tensor is known to have no effect on the language model's logits."""
-    if _OTHER_COMPONENT.match(key) or _RECOMPUTED_BUFFER.search(key) or _ACTIVATION_SCALE.search(key):
+    if _OTHER_COMPONENT.match(key) or _RECOMPUTED_BUFFER.search(key) or is_activation_scale(key):
         return True
     # DeepSeek and GLM store their multi-token prediction head as a layer after the last.
     layer = _LAYER_NUMBER.match(key)

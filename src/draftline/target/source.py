@@ -1,4 +1,4 @@
-"""What can be known about a target without its weights: config, tokenizer and special tokens."""
+"""A target's checkpoint: its config, tokenizer and special tokens, and its weight files once they are asked for."""
 
 import json
 from dataclasses import dataclass
@@ -11,19 +11,23 @@ from transformers import AutoConfig, AutoTokenizer
 from draftline.config import TargetOptions
 from draftline.data.chat.tokens import Chat
 from draftline.errors import InputError
-from draftline.system.hub import locate
+from draftline.system.hub import MERGE_ADAPTER, find_adapter, locate
+from draftline.target.quantisation import name_scheme
 from draftline.target.shards import StoredTensor, read_headers
 
 
 @dataclass(eq=False)
 class Source:
-    name: str
+    """Where a target comes from. Only `shards` and `tensors` need its weights."""
+
+    name: str  # as the user gave it
     folder: Path
     config: Any  # the whole transformers config
     trust_remote_code: bool = False
 
     @classmethod
     def open(cls, options: TargetOptions) -> "Source":
+        """Find the target and read its config."""
         folder = locate(options.target, "target", weights=False)
         try:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=options.trust_remote_code)
@@ -47,23 +51,39 @@ class Source:
         return self.config.get_text_config(decoder=True)
 
     @property
+    def quantisation_config(self) -> dict[str, Any]:
+        """What the checkpoint says of its quantisation, in config.json or in modelopt's file. Empty if nothing."""
+        for config in (self.config, self.text):
+            if settings := getattr(config, "quantization_config", None):
+                return settings
+        modelopt = self.read_json("hf_quant_config.json")
+        return modelopt.get("quantization", modelopt)
+
+    @property
     def quantisation(self) -> str | None:
-        """The checkpoint's `quant_method`. "fp8" is that of published FP8 checkpoints, with block scales."""
-        return (getattr(self.config, "quantization_config", None) or {}).get("quant_method")
+        """How the weights are stored: None if plainly, "fp8" for FP8 with scales, or another scheme's name."""
+        return name_scheme(self.quantisation_config)
 
     @cached_property
     def shards(self) -> list[Path]:
         """The weight files, downloaded on first use."""
+        if adapter := find_adapter(self.folder):
+            raise InputError(
+                f"The target {self.name} has a LoRA adapter beside its weights ({adapter.name}), which draftline "
+                f"does not apply. {MERGE_ADAPTER} If it is merged already, move the adapter's files away."
+            )
         folder = locate(self.name, "target", weights=True)
-        index = folder / "model.safetensors.index.json"
-        names = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+        weight_map = self.read_json("model.safetensors.index.json").get("weight_map")
+        names = ["model.safetensors"]
+        if weight_map:
+            names = sorted(set(weight_map.values()))
         for name in names:
             if not (folder / name).is_file():
                 raise InputError(
                     f"The target {self.name} has no {name}. Download it again or, if its weights are pickled "
                     "(.bin), which draftline never opens, convert them to safetensors."
                 )
-        return [folder / name for name in sorted(names)]
+        return [folder / name for name in names]
 
     @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
@@ -82,6 +102,7 @@ class Source:
 
     @cached_property
     def tokenizer(self) -> Any:
+        """The transformers tokenizer."""
         try:
             return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.trust_remote_code)
         except (OSError, ValueError, TypeError) as error:
@@ -93,17 +114,22 @@ class Source:
     @cached_property
     def stop_tokens(self) -> frozenset[int]:
         """Every token that ends an answer."""
-        generation = self.folder / "generation_config.json"
-        listed = [
-            json.loads(generation.read_bytes()).get("eos_token_id") if generation.exists() else None,
+        entries = [
+            self.read_json("generation_config.json").get("eos_token_id"),
             getattr(self.text, "eos_token_id", None),
             self.tokenizer.eos_token_id,
         ]
-        tokens = [token for entry in listed for token in (entry if isinstance(entry, list) else [entry])]
+        tokens = []
+        for entry in entries:
+            if isinstance(entry, list):
+                tokens.extend(entry)
+            else:
+                tokens.append(entry)
         return frozenset(token for token in tokens if token is not None)
 
     @cached_property
     def chat(self) -> Chat:
+        """The chat template with its tokenizer."""
         if not self.tokenizer.chat_template:
             raise InputError(
                 f"The target {self.name} has no chat template. Use its instruction-tuned version, "

@@ -1,95 +1,121 @@
 """Features from the families that we run ourselves: packed documents, fused layers, and FP8 if asked."""
 
+import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from draftline.data.schedule import Batch
-from draftline.kernels.backend import power_of_two, runs_triton
+from draftline.kernels.backend import runs_triton
 from draftline.kernels.compiling import capture, upload
 from draftline.kernels.delta import Bounds
 from draftline.kernels.rope import Rotation
-from draftline.target.fast.layers import FusedLayer, Packing, causal_attention
+from draftline.target.fast.attention import causal_attention
+from draftline.target.fast.layers import FusedLayer
+from draftline.target.fast.parts import Packing
 
-TOKENS_AT_A_TIME = 16384  # products are at full speed by then, and a longer batch would only take memory
+TOKENS_AT_A_TIME = 16384  # matmuls are at full speed by then, and a longer batch would only take memory
 _LAUNCH_BOUND = 4e10  # an MLP's weights times the tokens, below which Python takes longer than the GPU
 
 
-def has_fast_path(config: Any) -> bool:
-    """Whether the fused layers compute all that this language model's config asks for."""
-    if config.model_type not in ("llama", "qwen3", "qwen3_5_text"):
-        return False
-    return (
-        config.hidden_act == "silu"
-        and config.head_dim == power_of_two(config.head_dim) >= 16
-        and not any(getattr(config, bias, False) for bias in ("attention_bias", "mlp_bias"))
-        and set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "linear_attention"}
-        and config.rope_parameters.get("rope_type", "default") in ("default", "linear", "llama3", "yarn")
-    )
+class _Graph(NamedTuple):
+    """A captured forward pass, and the buffers whose addresses it has recorded."""
+
+    graph: torch.cuda.CUDAGraph
+    inputs: Tensor  # [2, token budget]: tokens and positions
+    out: Tensor  # holding it keeps its address from being used again
 
 
 class FastTarget:
+    """The feature source that runs our fused layers."""
+
     def __init__(self, embedding: Tensor, rotary: Any, layers: Sequence[FusedLayer], taps: Sequence[int]) -> None:
         """`layers` end with the last tap. `rotary` is the model's own rotary module."""
-        self.embedding, self.layers, self.taps = embedding, layers, list(taps)
-        self.frequencies, self.rotation_scale = rotary.inv_freq.to(embedding.device).float(), rotary.attention_scaling
-        self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self.embedding = embedding  # [vocab size, hidden]
+        self.layers = layers
+        self.taps = list(taps)
+        self.frequencies = rotary.inv_freq.to(embedding.device).float()
+        self.rotation_scale = rotary.attention_scaling
+        self._graphs: dict[tuple[int, int], _Graph] = {}
 
     @torch.no_grad()
     def write_features(self, batch: Batch, out: Tensor) -> None:
+        """Fill `out` [token budget, taps · hidden]. Rows of padding become zero."""
         inputs = torch.stack([torch.from_numpy(batch.tokens), torch.from_numpy(batch.positions)])
         if self._wants_graph(out):
             self._replay(inputs, out)
         else:
-            for host in _pieces(batch.bounds):
-                rows = slice(int(host[0]), int(host[-1]))
-                sent = [inputs[0, rows], inputs[1, rows], host - host[0]]
-                tokens, positions, bounds = received = [torch.empty_like(part, device=out.device) for part in sent]
-                for buffer, part in zip(received, sent, strict=True):
-                    upload(buffer, part)
-                self._forward(tokens, positions, Bounds(sent[2], bounds), out[rows])
+            self._run_in_pieces(inputs, batch.bounds, out)
         out[batch.num_tokens :] = 0
 
-    def _wants_graph(self, out: Tensor) -> bool:
-        is_small = 3 * self.layers[0].down.values.numel() * len(out) < _LAUNCH_BOUND
-        return out.is_cuda and runs_triton(out) and is_small and not any(layer.is_recurrent for layer in self.layers)
-
-    def _replay(self, inputs: Tensor, out: Tensor) -> None:
-        """One graph for each buffer that is written to. Its padding is computed too, as documents of one token."""
-        key = out.data_ptr(), len(out)
-        if key not in self._graphs:
-            buffer = torch.zeros_like(inputs, device=out.device)
-            (graph,) = capture([lambda: self._forward(buffer[0], buffer[1], None, out)], out.device)
-            self._graphs[key] = graph, buffer, out  # holding `out` keeps its address from being used again
-        graph, buffer, _ = self._graphs[key]
-        upload(buffer, inputs)
-        graph.replay()
-
     def pack(self, positions: Tensor, bounds: Bounds | None) -> Packing:
+        """What all layers share for the rows at `positions` [rows]."""
         rotation = Rotation.at(positions, self.frequencies, self.rotation_scale)
         return Packing(positions, rotation, causal_attention(positions, bounds), bounds)
 
+    def _wants_graph(self, out: Tensor) -> bool:
+        """Whether launches would take longer than the work, and the layers can be captured."""
+        if not out.is_cuda or not runs_triton(out):
+            return False
+        is_small = self.layers[0].feed_forward.num_active_weights * len(out) < _LAUNCH_BOUND
+        return is_small and not any(layer.mixer.needs_bounds for layer in self.layers)
+
+    def _replay(self, inputs: Tensor, out: Tensor) -> None:
+        """Run the CUDA graph that writes to `out`. The padding is computed too, as documents of one token."""
+        key = (out.data_ptr(), len(out))
+        if key not in self._graphs:
+            buffer = torch.zeros_like(inputs, device=out.device)
+            (graph,) = capture([lambda: self._forward(buffer[0], buffer[1], None, out)], out.device)
+            self._graphs[key] = _Graph(graph, buffer, out)
+        captured = self._graphs[key]
+        upload(captured.inputs, inputs)
+        captured.graph.replay()
+
+    def _run_in_pieces(self, inputs: Tensor, bounds: Sequence[int], out: Tensor) -> None:
+        """Run without a graph, about `TOKENS_AT_A_TIME` rows at a time."""
+        for piece in _pieces(bounds):
+            rows = slice(piece[0], piece[-1])
+            host_bounds = torch.tensor(piece) - piece[0]
+            tokens = _to_device(inputs[0, rows], out.device)
+            positions = _to_device(inputs[1, rows], out.device)
+            device_bounds = _to_device(host_bounds, out.device)
+            self._forward(tokens, positions, Bounds(host_bounds, device_bounds), out[rows])
+
     def _forward(self, tokens: Tensor, positions: Tensor, bounds: Bounds | None, out: Tensor) -> None:
+        """Write the features of `tokens` [rows] to `out` [rows, taps · hidden]."""
         packing = self.pack(positions, bounds)
-        # A tap is the next layer's input, so that layer's first residual sum writes the features.
-        written = out if out.dtype == self.embedding.dtype else torch.empty_like(out, dtype=self.embedding.dtype)
-        places = dict(zip(self.taps, written.chunk(len(self.taps), 1), strict=True))
-        hidden, update = self.embedding[tokens], None
+        features = out
+        if out.dtype != self.embedding.dtype:
+            features = torch.empty_like(out, dtype=self.embedding.dtype)
+        columns_of_tap = dict(zip(self.taps, features.chunk(len(self.taps), 1), strict=True))
+
+        hidden = self.embedding[tokens]
+        update = None
         for number, layer in enumerate(self.layers):
-            hidden, update = layer(hidden, update, packing, places.get(number - 1))
+            # A tap is the next layer's input, so that layer's first residual sum writes the features.
+            hidden, update = layer(hidden, update, packing, columns_of_tap.get(number - 1))
         assert update is not None
-        torch.add(hidden, update, out=places[self.taps[-1]])
-        if written is not out:
-            out.copy_(written)
+        torch.add(hidden, update, out=columns_of_tap[self.taps[-1]])
+        if features is not out:
+            out.copy_(features)
 
 
-def _pieces(bounds: Sequence[int]) -> Iterator[Tensor]:
+def _to_device(host: Tensor, device: torch.device) -> Tensor:
+    """A copy on `device` that the host does not wait for."""
+    buffer = torch.empty_like(host, device=device)
+    upload(buffer, host)
+    return buffer
+
+
+def _pieces(bounds: Sequence[int]) -> Iterator[Sequence[int]]:
     """The bounds of runs of whole documents, the runs about equally long."""
-    size = bounds[-1] / max(1, -(-bounds[-1] // TOKENS_AT_A_TIME))
+    num_tokens = bounds[-1]
+    num_pieces = max(1, math.ceil(num_tokens / TOKENS_AT_A_TIME))
     first = 0
     for last in range(1, len(bounds)):
-        if bounds[last] - bounds[first] >= size or last == len(bounds) - 1:
-            yield torch.tensor(bounds[first : last + 1])
+        is_full = bounds[last] - bounds[first] >= num_tokens / num_pieces
+        if is_full or last == len(bounds) - 1:
+            yield bounds[first : last + 1]
             first = last

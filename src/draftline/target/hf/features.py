@@ -16,7 +16,9 @@ from draftline.data.schedule import Batch
 from draftline.target.hf.model import decoder_layers, tapped
 
 # Rows are padded to the longest of their group. A CPU pays for padding in full; a GPU pays more for another launch.
-_PADDING_PER_GROUP = {"cpu": 32, "cuda": 4096}
+_MAX_PADDING_PER_GROUP = {"cpu": 32, "cuda": 4096}
+
+_Extent = tuple[int, int]  # where a document starts and ends in its batch
 
 
 class _LastTapReached(Exception):
@@ -24,9 +26,13 @@ class _LastTapReached(Exception):
 
 
 class TransformersTarget:
+    """The feature source that runs the transformers model."""
+
     def __init__(self, model: Any, taps: Sequence[int]) -> None:
         """Takes `model` over, and frees its head and the layers after the last tap."""
-        self.taps, self.layers, self.decoder = taps, decoder_layers(model), model.base_model
+        self.taps = taps
+        self.layers = decoder_layers(model)
+        self.decoder = model.base_model
         for index in range(max(taps) + 1, len(self.layers)):
             self.layers[index] = nn.Identity()
 
@@ -34,38 +40,44 @@ class TransformersTarget:
     def write_features(self, batch: Batch, out: Tensor) -> None:
         """Fill `out` [token budget, taps · hidden]. Rows of padding become zero."""
         out[batch.num_tokens :] = 0
-        for group in _groups(batch.extents(), _PADDING_PER_GROUP[out.device.type]):
-            self._write_group(batch, group, out.unflatten(1, (len(self.taps), -1)))
+        by_tap = out.unflatten(1, (len(self.taps), -1))
+        for group in _groups(batch.extents(), _MAX_PADDING_PER_GROUP[out.device.type]):
+            self._write_group(batch, group, by_tap)
 
-    def _write_group(self, batch: Batch, group: list[tuple[int, int]], out: Tensor) -> None:
+    def _write_group(self, batch: Batch, group: list[_Extent], out: Tensor) -> None:
+        """Run some documents in one forward pass, and fill their rows of `out` [token budget, taps, hidden]."""
         starts, ends = np.array(group).T
-        places = starts[:, None] + np.arange((ends - starts).max())
-        is_real = places < ends[:, None]
-        tokens, origins, destinations = (
-            torch.from_numpy(array).to(out.device)
-            for array in (batch.tokens[np.where(is_real, places, 0)], np.flatnonzero(is_real), places[is_real])
-        )
+        batch_rows = starts[:, None] + np.arange((ends - starts).max())  # [documents, longest]
+        is_real = batch_rows < ends[:, None]
+        tokens = torch.from_numpy(batch.tokens[np.where(is_real, batch_rows, 0)]).to(out.device)
+        origins = torch.from_numpy(np.flatnonzero(is_real)).to(out.device)
+        destinations = torch.from_numpy(batch_rows[is_real]).to(out.device)
 
-        def receive(place: int, hidden: Tensor) -> None:
-            out[destinations, place] = hidden.flatten(0, 1)[origins].to(out.dtype)
-            if place == len(self.taps) - 1:
+        def receive(index: int, hidden: Tensor) -> None:
+            out[destinations, index] = hidden.flatten(0, 1)[origins].to(out.dtype)
+            if index == len(self.taps) - 1:
                 raise _LastTapReached
 
         with tapped(self.layers, self.taps, receive), suppress(_LastTapReached):
             self.decoder(input_ids=tokens, use_cache=False)
 
 
-def _groups(extents: list[tuple[int, int]], most_padding: int) -> Iterator[list[tuple[int, int]]]:
-    """Documents of similar length, longest first."""
-    group: list[tuple[int, int]] = []
-    longest = padding = 0
-    for start, end in sorted(extents, key=lambda extent: extent[0] - extent[1]):
-        if group and padding + longest - (end - start) > most_padding:
+def _length(extent: _Extent) -> int:
+    start, end = extent
+    return end - start
+
+
+def _groups(extents: list[_Extent], max_padding: int) -> Iterator[list[_Extent]]:
+    """Groups of documents of similar length, longest first."""
+    group: list[_Extent] = []
+    padding = 0
+    for extent in sorted(extents, key=_length, reverse=True):
+        if group:
+            padding += _length(group[0]) - _length(extent)
+        if padding > max_padding:
             yield group
             group = []
-        if not group:
-            longest, padding = end - start, 0
-        group.append((start, end))
-        padding += longest - (end - start)
+            padding = 0
+        group.append(extent)
     if group:
         yield group

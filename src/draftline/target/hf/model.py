@@ -7,18 +7,21 @@ from functools import partial
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from draftline.errors import InputError
 from draftline.kernels.linear import matmul
 from draftline.kernels.rows import Rows
+from draftline.target import audit
+from draftline.target.quantisation import USE_PLAIN_OR_FP8, Scale
+from draftline.target.shards import StoredTensor, is_activation_scale
 from draftline.target.source import Source
+from draftline.target.weights import skeleton
 
 
 class _CpuLinear(nn.Linear):
-    """A frozen linear layer through our product, which on a CPU picks the faster library."""
+    """A frozen linear layer through our matmul, which on a CPU picks the faster library."""
 
     def __init__(self, weight: Tensor) -> None:
         super().__init__(weight.shape[1], len(weight), bias=False, device="meta")
@@ -29,38 +32,110 @@ class _CpuLinear(nn.Linear):
         return flat.view(*rows.shape[:-1], self.out_features)
 
 
+class _LazyWeight:
+    """A stored tensor that is read and dequantised when it is indexed, which is how transformers reads a shard's.
+
+    So the dequantised checkpoint is never whole in the host's memory.
+    """
+
+    def __init__(self, stored: StoredTensor, scale: Scale | None, device: torch.device, dtype: torch.dtype) -> None:
+        self.stored = stored
+        self.scale = scale
+        self.device = device
+        self.dtype = dtype
+
+    def __getitem__(self, index: Any) -> Tensor:
+        values = self.stored.read()
+        if self.scale is not None:
+            values = self.scale.apply(values.to(self.device)).to(self.dtype)
+        return values[index]
+
+
+def check_loadable(source: Source) -> None:
+    """Refuse what the config and the shards' headers show `load_model` cannot apply."""
+    audit.check_config(source)
+    if not audit.needs_transformers_quantiser(source):
+        audit.find_scales(source)
+
+
 def load_model(source: Source, device: torch.device, dtype: torch.dtype) -> Any:
-    config = copy.deepcopy(source.config)
-    if source.quantisation == "fp8":  # transformers' FP8 layers would fetch their kernels from the network
-        config.quantization_config = {**config.quantization_config, "dequantize": True}
+    """The whole target as a frozen transformers model. FP8 weights are dequantised to `dtype`."""
+    audit.check_config(source)
+    options = {
+        "dtype": dtype,
+        "device_map": {"": device},
+        "output_loading_info": True,
+        "ignore_mismatched_sizes": True,  # so that they are reported, and refused below
+    }
     try:
-        model, loading = AutoModelForCausalLM.from_pretrained(
-            source.shards[0].parent,
-            config=config,
-            dtype=dtype,
-            device_map={"": device},
-            use_safetensors=True,
-            trust_remote_code=source.trust_remote_code,
-            output_loading_info=True,
-        )
+        if audit.needs_transformers_quantiser(source):
+            model, report = _load_with_quantiser(source, options)
+        else:
+            model, report = _load_dequantised(source, device, options)
     except ImportError as error:
         raise InputError(f"The target {source.name} needs another package: {str(error).strip()}") from error
-    except SafetensorError as error:
-        raise InputError(f"The weights of {source.name} are damaged ({error}). Download them again.") from error
-    if missing := sorted(loading["missing_keys"]):
-        raise InputError(
-            f"The target {source.name} lacks {len(missing)} weights, such as {missing[0]}. "
-            "Check that its download is whole."
-        )
+    audit.refuse_unexpected(source, report["unexpected_keys"])
+    audit.refuse_missing(source, report["missing_keys"])
+    audit.refuse_mismatched(source, [name for name, *_ in report["mismatched_keys"]])
     if device.type == "cpu":
-        for parent in list(model.modules()):
-            for name, child in parent.named_children():
-                if type(child) is nn.Linear and child.bias is None:
-                    setattr(parent, name, _CpuLinear(child.weight))
+        _use_cpu_linears(model)
     return model.eval().requires_grad_(False)
 
 
+def _load_folder(source: Source, config: Any, options: dict[str, Any]) -> Any:
+    """Let transformers read the files. Returns the model and the loading report."""
+    folder = source.shards[0].parent
+    return AutoModelForCausalLM.from_pretrained(
+        folder, config=config, use_safetensors=True, trust_remote_code=source.trust_remote_code, **options
+    )
+
+
+def _load_with_quantiser(source: Source, options: dict[str, Any]) -> Any:
+    """Load a scheme that only transformers knows, often through another package."""
+    source.tensors  # noqa: B018 (refuses damaged shards)
+    config = copy.deepcopy(source.config)
+    if source.quantisation == "fp8":  # transformers' FP8 layers would fetch their kernels from the network
+        config.quantization_config = {**source.quantisation_config, "dequantize": True}
+    try:
+        return _load_folder(source, config, options)
+    except torch.OutOfMemoryError:
+        raise
+    except (ImportError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(
+            f"The target {source.name} is quantised by {source.quantisation}, which transformers cannot load here: "
+            f"{str(error).strip().rstrip('.')}. {USE_PLAIN_OR_FP8}"
+        ) from error
+
+
+def _load_dequantised(source: Source, device: torch.device, options: dict[str, Any]) -> Any:
+    """Load plain or FP8 weights. We apply the scales, since transformers knows only one of their names."""
+    scales = audit.find_scales(source)
+    # transformers prefers a single file to an index, whereas engines and the rest of draftline follow the index.
+    single_file = source.folder / "model.safetensors"
+    has_stray_file = single_file.exists() and source.shards != [single_file]
+    if not scales and not source.quantisation_config and not has_stray_file:
+        return _load_folder(source, copy.deepcopy(source.config), options)
+
+    state = {}
+    for stored in audit.list_parameters(source, scales):
+        if not is_activation_scale(stored.key):
+            state[stored.key] = _LazyWeight(stored, scales.get(stored.key), device, options["dtype"])
+    empty_model = skeleton(source)
+    config = copy.deepcopy(empty_model.config)
+    for part in (config, config.get_text_config(decoder=True)):
+        vars(part).pop("quantization_config", None)
+    return type(empty_model).from_pretrained(None, config=config, state_dict=state, **options)
+
+
+def _use_cpu_linears(model: nn.Module) -> None:
+    for parent in list(model.modules()):
+        for name, child in parent.named_children():
+            if type(child) is nn.Linear and child.bias is None:
+                setattr(parent, name, _CpuLinear(child.weight))
+
+
 def decoder_layers(model: Any) -> nn.ModuleList:
+    """The language model's stack of layers."""
     num_layers = model.config.get_text_config(decoder=True).num_hidden_layers
     for module in model.get_decoder().modules():
         if isinstance(module, nn.ModuleList) and len(module) == num_layers:
@@ -72,15 +147,18 @@ def decoder_layers(model: Any) -> nn.ModuleList:
 
 @contextmanager
 def tapped(layers: nn.ModuleList, taps: Sequence[int], receive: Callable[[int, Tensor], None]) -> Iterator[None]:
-    """Within the block, `receive` gets each tap's place in `taps` and its layer's output [rows, length, hidden].
+    """Within the block, `receive` gets each tap's index in `taps` and its layer's output [rows, length, hidden].
 
     Hooks mean the same in every transformers release, which the indices of `output_hidden_states` do not.
     """
 
-    def hook(place: int, module: nn.Module, arguments: Any, output: Any) -> None:
-        receive(place, output if isinstance(output, Tensor) else output[0])
+    def hook(index: int, module: nn.Module, arguments: Any, output: Any) -> None:
+        if isinstance(output, Tensor):
+            receive(index, output)
+        else:
+            receive(index, output[0])
 
     with ExitStack() as stack:
-        for place, tap in enumerate(taps):
-            stack.enter_context(layers[tap].register_forward_hook(partial(hook, place)))
+        for index, tap in enumerate(taps):
+            stack.enter_context(layers[tap].register_forward_hook(partial(hook, index)))
         yield

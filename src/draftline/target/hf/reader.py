@@ -8,7 +8,7 @@ is restored, and the accepted tokens are read again at the front of the next blo
 import copy
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,42 +16,59 @@ from transformers import DynamicCache
 
 from draftline.target.hf.model import decoder_layers, tapped
 
-_MOST_READ_AGAIN = 32
+_MAX_PENDING = 32  # more tokens than this are read again in a pass of their own
+_CROPPABLE_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
+
+
+class _Snapshot(NamedTuple):
+    """A recurrent target's cache before a read, and the tokens that were then fed to it."""
+
+    cache: Any
+    tokens: list[int]
 
 
 class Reader:
+    """A transformers model with the cache of one sequence."""
+
     def __init__(self, model: Any, taps: Sequence[int] = ()) -> None:
-        self.model, self.taps, self.layers = model, taps, decoder_layers(model)
-        parameters = inspect.signature(model.forward).parameters
-        self._cache_name = next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
-        kinds = set(getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ())
-        plain_kinds = {"full_attention", "sliding_attention", "chunked_attention"}
-        self._is_recurrent = getattr(model, "_is_stateful", False) or not kinds <= plain_kinds
-        # Made without the config, a cache keeps the keys that leave a sliding window, so it can always be cropped.
-        self._cache = None if self._is_recurrent else DynamicCache()
-        self._owed: list[int] = []  # accepted, but not in the cache
-        self._before: tuple[Any, list[int]] = None, []  # the cache before the latest read, and all that was read then
+        self.model = model
+        self.taps = taps
+        self.layers = decoder_layers(model)
+        self._cache_name = _cache_argument(model)
+        self._is_recurrent = _is_recurrent(model)
+        self._cache: Any = None  # a recurrent model makes its own
+        if not self._is_recurrent:
+            # Made without the config, a cache keeps the keys that leave a sliding window, so it can always be cropped.
+            self._cache = DynamicCache()
+        self._pending: list[int] = []  # accepted, but not in the cache
+        self._snapshot = _Snapshot(None, [])
 
     def read(self, tokens: list[int], num_logits: int) -> tuple[Tensor, Tensor]:
-        """Logits after the last `num_logits` tokens, and features [len(tokens), taps · hidden]."""
-        if len(self._owed) > _MOST_READ_AGAIN:
-            self._forward(self._owed, 1)
-            self._owed = []
-        fed, self._owed = self._owed + tokens, []
+        """Logits [num_logits, vocab size] after the last tokens, and features [len(tokens), taps · hidden]."""
+        if len(self._pending) > _MAX_PENDING:
+            self._forward(self._pending, 1)
+            self._pending = []
+        fed = self._pending + tokens
+        self._pending = []
         if self._is_recurrent and len(tokens) > 1:
-            self._before = copy.deepcopy(self._cache), fed
+            self._snapshot = _Snapshot(copy.deepcopy(self._cache), fed)
+
         outputs: dict[int, Tensor] = {}
         with tapped(self.layers, self.taps, outputs.__setitem__):
             logits = self._forward(fed, num_logits)
-        features = [outputs[place][0, -len(tokens) :] for place in range(len(self.taps))]
-        return logits, torch.cat(features, 1) if features else logits.new_empty(len(tokens), 0)
+        if not self.taps:
+            return logits, logits.new_empty(len(tokens), 0)
+        features = [outputs[index][0, -len(tokens) :] for index in range(len(self.taps))]
+        return logits, torch.cat(features, 1)
 
     def forget(self, count: int) -> None:
         """Take back the last `count` tokens of the latest `read`, which must leave at least one."""
-        if count and self._is_recurrent:
-            self._cache, self._owed = self._before[0], self._before[1][:-count]
-        elif count:
-            assert self._cache is not None
+        if not count:
+            return
+        if self._is_recurrent:
+            self._cache = self._snapshot.cache
+            self._pending = self._snapshot.tokens[:-count]
+        else:
             self._cache.crop(-count)
 
     def _forward(self, tokens: list[int], num_logits: int) -> Tensor:
@@ -63,3 +80,19 @@ class Reader:
         )
         self._cache = getattr(output, self._cache_name)
         return output.logits[0, -num_logits:]
+
+
+def _cache_argument(model: Any) -> str:
+    """The name under which a model takes and returns its cache."""
+    parameters = inspect.signature(model.forward).parameters
+    for name in ("cache", "cache_params"):
+        if name in parameters:
+            return name
+    return "past_key_values"
+
+
+def _is_recurrent(model: Any) -> bool:
+    """Whether a model's cache holds more than keys and values."""
+    text = model.config.get_text_config(decoder=True)
+    layer_types = set(getattr(text, "layer_types", None) or ())
+    return getattr(model, "_is_stateful", False) or not layer_types <= _CROPPABLE_LAYER_TYPES

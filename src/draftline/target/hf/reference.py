@@ -13,16 +13,19 @@ from draftline.target.weights import Weights, skeleton
 
 
 class Reference(NamedTuple):
-    """Rows are the tokens of all documents, end to end."""
+    """What transformers computes for some documents. Rows are their tokens, end to end."""
 
     outputs: Tensor  # [rows, layers, hidden]; the last layer's is before the final norm
-    logits: Tensor  # [rows, vocabulary]
+    logits: Tensor  # [rows, vocab size]
 
 
 @torch.no_grad()
 def run_alone(model: Any, batch: Batch, device: torch.device) -> Reference:
-    parts = [_run(model, [batch.tokens[start:end].tolist()], device) for start, end in batch.extents()]
-    return Reference(*map(torch.cat, zip(*parts, strict=True)))
+    """Run a loaded model on each document of `batch` in a pass of its own."""
+    references = [_run(model, [document], device) for document in _documents(batch)]
+    outputs = torch.cat([reference.outputs for reference in references])
+    logits = torch.cat([reference.logits for reference in references])
+    return Reference(outputs, logits)
 
 
 @torch.no_grad()
@@ -31,41 +34,55 @@ def run_streamed(
     batch: Batch,
     device: torch.device,
     dtype: torch.dtype,
-    keep: Callable[[int, nn.Module], None],
+    visit_layer: Callable[[int, nn.Module], None],
 ) -> tuple[Reference, Any]:
-    """The same with one module's weights in memory at a time, and each document in a row of its own.
+    """Run the target with one module's weights in memory at a time, and each document in a row of its own.
 
-    `keep` sees each decoder layer while it is loaded, so the files are read once. Also returns the rotary module.
+    `visit_layer` gets each decoder layer and its number while the layer is loaded, so the files are read once. Also
+    returns the model's rotary module.
     """
     model = skeleton(weights.source).eval().requires_grad_(False)
-    decoder, names = model.get_decoder(), {module: name for name, module in model.named_modules()}
+    decoder = model.get_decoder()
     decoder.rotary_emb = type(decoder.rotary_emb)(weights.source.text).to(device)
-    head_name = weights.shared_names(model)[1]
+    names = {module: name for name, module in model.named_modules()}
+    _, head_name = weights.shared_names(model)
+    names[model.lm_head] = head_name.removesuffix(".weight")  # the embedding's, if the head is tied
 
     def load(module: nn.Module, arguments: Any) -> None:
-        stored = {
-            key: head_name if module is model.lm_head else f"{names[module]}.{key}" for key in module.state_dict()
-        }
-        module.load_state_dict({key: weights.read(name, device, dtype) for key, name in stored.items()}, assign=True)
+        state = {key: weights.read(f"{names[module]}.{key}", device, dtype) for key in module.state_dict()}
+        module.load_state_dict(state, assign=True)
 
-    def release(number: int | None, module: nn.Module, arguments: Any, output: Any) -> None:
-        if number is not None:
-            keep(number, module)
+    def visit(number: int, module: nn.Module, arguments: Any, output: Any) -> None:
+        visit_layer(number, module)
+
+    def release(module: nn.Module, arguments: Any, output: Any) -> None:
         module.to("meta")
 
-    others = [(None, module) for module in (decoder.embed_tokens, decoder.norm, model.lm_head)]
-    for number, module in (*enumerate(decoder.layers), *others):
+    for number, layer in enumerate(decoder.layers):
+        layer.register_forward_hook(partial(visit, number))  # hooks run in this order, so before `release`
+    for module in (decoder.embed_tokens, *decoder.layers, decoder.norm, model.lm_head):
         module.register_forward_pre_hook(load)
-        module.register_forward_hook(partial(release, number))
-    documents = [batch.tokens[start:end].tolist() for start, end in batch.extents()]
-    return _run(model, documents, device), decoder.rotary_emb
+        module.register_forward_hook(release)
+    return _run(model, _documents(batch), device), decoder.rotary_emb
+
+
+def _documents(batch: Batch) -> list[list[int]]:
+    return [batch.tokens[start:end].tolist() for start, end in batch.extents()]
 
 
 def _run(model: Any, documents: list[list[int]], device: torch.device) -> Reference:
-    layers, width = decoder_layers(model), max(map(len, documents))
-    tokens = torch.tensor([document + [0] * (width - len(document)) for document in documents], device=device)
-    is_real = torch.tensor([[place < len(document) for place in range(width)] for document in documents], device=device)
+    """One forward pass over documents that are padded on the right."""
+    lengths = [len(document) for document in documents]
+    width = max(lengths)
+    padded = [document + [0] * (width - len(document)) for document in documents]
+    tokens = torch.tensor(padded, device=device)
+    is_real = torch.arange(width, device=device) < torch.tensor(lengths, device=device)[:, None]
     outputs: dict[int, Tensor] = {}
-    with tapped(layers, range(len(layers)), lambda place, hidden: outputs.update({place: hidden[is_real]})):
+
+    def receive(number: int, hidden: Tensor) -> None:
+        outputs[number] = hidden[is_real]
+
+    layers = decoder_layers(model)
+    with tapped(layers, range(len(layers)), receive):
         logits = model(input_ids=tokens, use_cache=False).logits[is_real]
     return Reference(torch.stack(list(outputs.values()), 1), logits)
