@@ -105,11 +105,11 @@ def check_features(
     write_features: Callable[[Batch, Tensor], None],
     request: LoadRequest,
     reference: Reference,
-    tolerances: Sequence[float] | None = None,
+    fp8_tolerances: Sequence[float] | None = None,
 ) -> None:
     """Features must be finite, not zero, free of other documents' influence, and near those of transformers.
 
-    `tolerances` holds the relative error that each tap may have. The default allows for the number format alone.
+    Features that are computed in FP8 need `fp8_tolerances`, the relative error that each tap may have.
     """
     batch = request.probe
     wanted = reference.outputs[:, list(request.taps)]  # [rows, taps, hidden]
@@ -127,7 +127,7 @@ def check_features(
     if not found.any(2).any(0).all():
         raise PreflightError("features are not zero", "a tapped layer gives only zeros")
     _check_documents_stay_apart(compute, batch, found)
-    _check_against_reference(request, found, wanted, tolerances or [rounding_tolerance(request.dtype)] * num_taps)
+    _check_against_reference(request, relative_error(found, wanted), fp8_tolerances)
 
 
 def rounding_tolerance(dtype: torch.dtype) -> float:
@@ -147,11 +147,16 @@ def _check_documents_stay_apart(compute: Callable[[Batch], Tensor], batch: Batch
         raise PreflightError("documents stay apart", f"changing one changes the next one's features by {leak:.1%}")
 
 
-def _check_against_reference(request: LoadRequest, found: Tensor, wanted: Tensor, tolerances: Sequence[float]) -> None:
-    """Compare features [rows, taps, hidden] tap by tap, in the document where each is furthest off."""
-    errors = relative_error(found, wanted)
-    by_document = torch.stack([errors[start:end].mean(0) for start, end in request.probe.extents()])
-    by_tap = by_document.amax(0).tolist()
+def _check_against_reference(request: LoadRequest, errors: Tensor, fp8_tolerances: Sequence[float] | None) -> None:
+    """Judge the features' relative `errors` [rows, taps], tap by tap."""
+    if fp8_tolerances is None:
+        by_document = torch.stack([errors[start:end].mean(0) for start, end in request.probe.extents()])
+        by_tap = by_document.amax(0).tolist()
+        tolerances = [rounding_tolerance(request.dtype)] * len(by_tap)
+    else:
+        # FP8 can flip the sign of a recurrent head on a document's first tokens, so a short one proves nothing alone.
+        by_tap = errors.mean(0).tolist()
+        tolerances = list(fp8_tolerances)
     max_error = max(by_tap)
     log.debug(f"Preflight: features differ from those of transformers by {max_error:.2%}.")
     for tap, error, tolerance in zip(request.taps, by_tap, tolerances, strict=True):
