@@ -99,8 +99,8 @@ class Head:
         gradient = rows.loss.new_empty(len(labels), 0)
         if with_gradient:
             values = Rows(rows.values, rows.loss.new_ones(()) if self.fp8 else None)
-            gradient = matmul(values, self._flipped, self.dtype, exact_sums=True) * rows.factor[:, None]
+            gradient = matmul(values, self._flipped, self.dtype, exact_sums=True) * rows.scale[:, None]
             if self.loss == "ce":
-                own = rows.own if self.weight.scales is None else rows.own * self.weight.scales
+                own = rows.onehot_scale if self.weight.scales is None else rows.onehot_scale * self.weight.scales
                 gradient.addcmul_(self.weight.values.index_select(0, labels).to(self.dtype), own[:, None])
         return HeadResult(labels, rows.loss, rows.label_prob, rows.correct, gradient, best[0], best[1])

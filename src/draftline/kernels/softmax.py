@@ -1,4 +1,4 @@
-"""From a chunk of logits to each row's loss and its gradient by the logits, which take the logits' place.
+"""Fused softmax losses: from a chunk of logits to each row's loss and the gradient of its logits.
 
 q is the softmax of the logits z, y the label, and p a teacher's distribution.
 
@@ -6,8 +6,11 @@ q is the softmax of the logits z, y the label, and p a teacher's distribution.
   KL              Σ p ln(p / q)            gradient q - p
   LK              λ KL + (1 - λ)(1 - a)    gradient λ (q - p) - (1 - λ) q ([q < p] - s)
 
-where a = Σ min(p, q), s = Σ_{q < p} q, and λ = exp(-3a) counts as a constant. Arithmetic is in fp32. Columns from
-`num_words` on only pad.
+LK is the hybrid loss of arXiv 2602.23881. a = Σ min(p, q) is the probability that speculative sampling accepts a draft,
+s = Σ_{q < p} q, and λ = exp(-3a) counts as a constant.
+
+Logits are contiguous [rows, width], and columns from `vocab_size` on are padding. Arithmetic is in fp32. To save memory
+the logits may be overwritten: unless it is stored in FP8, a kernel writes the gradient in their place.
 """
 
 from __future__ import annotations
@@ -21,138 +24,321 @@ from torch import Tensor
 from draftline.kernels.backend import jit, power_of_two, runs_triton, tl
 from draftline.kernels.rows import FP8
 
-_TOP = 256.0  # about what a row's largest entry is stored as: near the top of FP8's range
+# A row's gradient is scaled so that its largest entry is stored as about this: near the top of FP8's range.
+_GRAD_MAX = 256.0
+_MAX_BLOCK_SIZE = 8192
 
 
 class RowLosses(NamedTuple):
-    """The gradient by the logits is factor · values + own · onehot(y). All but `values` are [rows]."""
+    """Each row's loss, and the gradient of its logits: scale · values + onehot_scale · onehot(y)."""
 
-    values: Tensor
-    factor: Tensor
-    own: Tensor
-    loss: Tensor
-    label_prob: Tensor  # q[y]
-    correct: Tensor  # no word scored above the label
+    values: Tensor  # [rows, width], in FP8 or the logits' dtype
+    scale: Tensor  # [rows] fp32
+    onehot_scale: Tensor  # [rows] fp32
+    loss: Tensor  # [rows] fp32
+    label_prob: Tensor  # [rows] fp32: q[y]
+    correct: Tensor  # [rows] bool: argmax gives the label. As in greedy decoding, a tie goes to the lowest token id.
+
+
+class _NonLabelSoftmax(NamedTuple):
+    """The softmax statistics of each row without its label's column."""
+
+    values: Tensor  # [rows, width]: _GRAD_MAX · exp(z - row_max), and 0 at the label
+    label_logit: Tensor  # [rows] fp32
+    row_max: Tensor  # [rows] fp32
+    row_sum: Tensor  # [rows] fp32: Σ exp(z - row_max)
+    correct: Tensor  # [rows] bool
+
+
+def _reference_correct(logits: Tensor, labels: Tensor, vocab_size: int) -> Tensor:
+    return logits[:, :vocab_size].argmax(1) == labels
+
+
+def _reference_non_label_softmax(logits: Tensor, labels: Tensor, vocab_size: int, fp8: bool) -> _NonLabelSoftmax:
+    """Compute what `_cross_entropy_kernel` does, in PyTorch."""
+    correct = _reference_correct(logits, labels, vocab_size)
+    z = logits.float()
+    label_logit = z.gather(1, labels[:, None])[:, 0]
+    z.scatter_(1, labels[:, None], -torch.inf)
+    z[:, vocab_size:] = -torch.inf
+    row_max = z.amax(1)
+    numerators = z.sub_(row_max[:, None]).exp_()
+    row_sum = numerators.sum(1)
+    values = numerators.mul_(_GRAD_MAX).to(FP8 if fp8 else logits.dtype)
+    return _NonLabelSoftmax(values, label_logit, row_max, row_sum, correct)
+
+
+def _reference_distil(
+    logits: Tensor, teacher: Tensor, labels: Tensor, vocab_size: int, fp8: bool, lk: bool
+) -> RowLosses:
+    """Compute `distil` in PyTorch."""
+    log_q = logits[:, :vocab_size].float().log_softmax(1)
+    log_p = teacher[:, :vocab_size].float().log_softmax(1)
+    q = log_q.exp()
+    p = log_p.exp_()
+    loss = torch.special.xlogy(p, p).sum(1) - torch.linalg.vecdot(p, log_q)
+    grad = q - p
+    if lk:
+        q_where_below = q * (grad < 0)
+        mass_below = q_where_below.sum(1, keepdim=True)
+        overlap = torch.minimum(p, q).sum(1)
+        kl_weight = torch.exp(-3 * overlap)
+        loss = kl_weight * loss + (1 - kl_weight) * (1 - overlap)
+        grad_distance = q.mul_(mass_below).sub_(q_where_below)  # of 1 - a
+        grad = torch.lerp(grad_distance, grad, kl_weight[:, None])
+
+    scale = torch.maximum(log_q.amax(1).exp(), p.amax(1)) / _GRAD_MAX
+    grad.div_(scale[:, None])
+    padding = logits.shape[1] - vocab_size
+    values = F.pad(grad, (0, padding)).to(FP8 if fp8 else logits.dtype)
+    label_prob = log_q.gather(1, labels[:, None])[:, 0].exp()
+    correct = _reference_correct(logits, labels, vocab_size)
+    return RowLosses(values, scale, torch.zeros_like(loss), loss, label_prob, correct)
 
 
 @jit
-def _logits(row: tl.tensor, columns: tl.tensor, VOCAB: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.where(columns < VOCAB, tl.load(row + columns, mask=columns < WIDTH, other=0.0).to(tl.float32), -1e30)
+def _load_logits(row_ptr: tl.tensor, offsets: tl.tensor, VOCAB_SIZE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Load a tile of a row's logits in fp32. Padding gets a logit whose probability is 0."""
+    is_token = offsets < VOCAB_SIZE
+    logits = tl.load(row_ptr + offsets, mask=offsets < WIDTH, other=0.0).to(tl.float32)
+    return tl.where(is_token, logits, -1e30)
 
 
 @jit
-def _grow(largest: tl.tensor, total: tl.tensor, z: tl.tensor) -> tuple:
-    grown = tl.maximum(largest, tl.max(z))
-    return grown, total * tl.exp(largest - grown) + tl.sum(tl.exp(z - grown))
+def _online_softmax_step(row_max: tl.tensor, row_sum: tl.tensor, logits: tl.tensor) -> tuple:
+    """Return the running max, and the running sum of exp(logit - max), after one more tile."""
+    new_max = tl.maximum(row_max, tl.max(logits))
+    new_sum = row_sum * tl.exp(row_max - new_max) + tl.sum(tl.exp(logits - new_max))
+    return new_max, new_sum
 
 
 @jit
-def _other_tokens(
-    logits: tl.tensor, labels: tl.tensor, values: tl.tensor, statistics: tl.tensor,
-    TOP: tl.constexpr, VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+def _label_is_argmax(
+    row_ptr: tl.tensor,
+    label: tl.tensor,
+    label_logit: tl.tensor,
+    row_max: tl.tensor,
+    max_tile_start: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Return 1.0 if no logit exceeds the label's and no earlier column equals it, and otherwise 0.0.
+
+    `row_max` may leave the label out. `max_tile_start` is the first column of the first tile that reaches `row_max`, so
+    reading that one tile again settles a tie. Call this before the logits are overwritten.
+    """
+    is_argmax = label_logit > row_max
+    if label_logit == row_max:
+        offsets = max_tile_start + tl.arange(0, BLOCK_SIZE)
+        logits = _load_logits(row_ptr, offsets, VOCAB_SIZE, WIDTH)
+        first_max_column = tl.min(tl.where(logits == row_max, offsets, WIDTH))
+        is_argmax = label <= first_max_column
+    return tl.where(is_argmax, 1.0, 0.0)
+
+
+@jit
+def _cross_entropy_kernel(
+    logits_ptr: tl.tensor,  # [rows, WIDTH]
+    labels_ptr: tl.tensor,  # [rows]
+    values_ptr: tl.tensor,  # [rows, WIDTH], may be the logits
+    stats_ptr: tl.tensor,  # [rows, 4]
+    GRAD_MAX: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """One program computes one row of `_NonLabelSoftmax`, in two passes: the statistics, then the values."""
     row = tl.program_id(0).to(tl.int64)
-    label, source = tl.load(labels + row).to(tl.int32), logits + row * WIDTH
-    chosen = tl.load(source + label).to(tl.float32)
-    largest, total = -1e29, 0.0
-    for start in range(0, WIDTH, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        largest, total = _grow(
-            largest, total, tl.where(columns != label, _logits(source, columns, VOCAB, WIDTH), -1e30)
+    label = tl.load(labels_ptr + row).to(tl.int32)
+    row_ptr = logits_ptr + row * WIDTH
+    label_logit = tl.load(row_ptr + label).to(tl.float32)
+
+    row_max = -1e29
+    row_sum = 0.0
+    max_tile_start = 0
+    for start in range(0, WIDTH, BLOCK_SIZE):
+        offsets = start + tl.arange(0, BLOCK_SIZE)
+        logits = tl.where(offsets != label, _load_logits(row_ptr, offsets, VOCAB_SIZE, WIDTH), -1e30)
+        new_max, row_sum = _online_softmax_step(row_max, row_sum, logits)
+        max_tile_start = tl.where(new_max > row_max, start, max_tile_start)
+        row_max = new_max
+    correct = _label_is_argmax(row_ptr, label, label_logit, row_max, max_tile_start, VOCAB_SIZE, WIDTH, BLOCK_SIZE)
+    tl.store(stats_ptr + 4 * row, label_logit)
+    tl.store(stats_ptr + 4 * row + 1, row_max)
+    tl.store(stats_ptr + 4 * row + 2, row_sum)
+    tl.store(stats_ptr + 4 * row + 3, correct)
+
+    # The second pass runs backwards, because the end of the row is still in the cache.
+    LAST_TILE_START: tl.constexpr = (WIDTH - 1) // BLOCK_SIZE * BLOCK_SIZE
+    for distance in range(0, WIDTH, BLOCK_SIZE):
+        offsets = LAST_TILE_START - distance + tl.arange(0, BLOCK_SIZE)
+        is_other = offsets != label
+        logits = _load_logits(row_ptr, offsets, VOCAB_SIZE, WIDTH)
+        values = tl.where(is_other, tl.exp(logits - row_max) * GRAD_MAX, 0.0)
+        tl.store(values_ptr + row * WIDTH + offsets, values.to(values_ptr.dtype.element_ty), mask=offsets < WIDTH)
+
+
+@jit
+def _lk_sums(
+    student_row_ptr: tl.tensor,
+    teacher_row_ptr: tl.tensor,
+    student_lse: tl.tensor,
+    teacher_lse: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> tuple:
+    """Return LK's a and s for one row: the sum of min(p, q), and the sum of q where q < p."""
+    overlap = 0.0
+    mass_below = 0.0
+    for start in range(0, WIDTH, BLOCK_SIZE):
+        offsets = start + tl.arange(0, BLOCK_SIZE)
+        q = tl.exp(_load_logits(student_row_ptr, offsets, VOCAB_SIZE, WIDTH) - student_lse)
+        p = tl.exp(_load_logits(teacher_row_ptr, offsets, VOCAB_SIZE, WIDTH) - teacher_lse)
+        overlap += tl.sum(tl.minimum(p, q))
+        mass_below += tl.sum(tl.where(q < p, q, 0.0))
+    return overlap, mass_below
+
+
+@jit
+def _distil_kernel(
+    logits_ptr: tl.tensor,  # [rows, WIDTH]
+    teacher_ptr: tl.tensor,  # [rows, WIDTH]
+    labels_ptr: tl.tensor,  # [rows]
+    values_ptr: tl.tensor,  # [rows, WIDTH], may be the logits
+    stats_ptr: tl.tensor,  # [rows, 4]: scale, loss, label_prob, correct
+    LK: tl.constexpr,
+    GRAD_MAX: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """One program computes one row's KL or LK loss and gradient, in two passes for KL and three for LK."""
+    row = tl.program_id(0).to(tl.int64)
+    student_row_ptr = logits_ptr + row * WIDTH
+    teacher_row_ptr = teacher_ptr + row * WIDTH
+    label = tl.load(labels_ptr + row)
+    label_logit = tl.load(student_row_ptr + label).to(tl.float32)
+
+    student_max = -1e29
+    student_sum = 0.0
+    teacher_max = -1e29
+    teacher_sum = 0.0
+    max_tile_start = 0
+    for start in range(0, WIDTH, BLOCK_SIZE):
+        offsets = start + tl.arange(0, BLOCK_SIZE)
+        student_logits = _load_logits(student_row_ptr, offsets, VOCAB_SIZE, WIDTH)
+        new_max, student_sum = _online_softmax_step(student_max, student_sum, student_logits)
+        max_tile_start = tl.where(new_max > student_max, start, max_tile_start)
+        student_max = new_max
+        teacher_logits = _load_logits(teacher_row_ptr, offsets, VOCAB_SIZE, WIDTH)
+        teacher_max, teacher_sum = _online_softmax_step(teacher_max, teacher_sum, teacher_logits)
+    student_lse = student_max + tl.log(student_sum)
+    teacher_lse = teacher_max + tl.log(teacher_sum)
+    correct = _label_is_argmax(
+        student_row_ptr, label, label_logit, student_max, max_tile_start, VOCAB_SIZE, WIDTH, BLOCK_SIZE
+    )
+
+    overlap = 0.0
+    mass_below = 0.0
+    kl_weight = 1.0
+    if LK:
+        overlap, mass_below = _lk_sums(
+            student_row_ptr, teacher_row_ptr, student_lse, teacher_lse, VOCAB_SIZE, WIDTH, BLOCK_SIZE
         )
-    tl.store(statistics + 3 * row, chosen)
-    tl.store(statistics + 3 * row + 1, largest)
-    tl.store(statistics + 3 * row + 2, total)
-    for start in range(0, WIDTH, BLOCK):
-        columns = (WIDTH - 1) // BLOCK * BLOCK - start + tl.arange(0, BLOCK)  # backwards: the end is still in the cache
-        share = tl.where(columns != label, tl.exp(_logits(source, columns, VOCAB, WIDTH) - largest) * TOP, 0.0)
-        tl.store(values + row * WIDTH + columns, share.to(values.dtype.element_ty), mask=columns < WIDTH)
+        kl_weight = tl.exp(-3 * overlap)
+
+    # No entry of the gradient exceeds the larger of max q = 1 / student_sum and max p = 1 / teacher_sum.
+    inverse_scale = GRAD_MAX * tl.minimum(student_sum, teacher_sum)
+    kl = 0.0
+    for start in range(0, WIDTH, BLOCK_SIZE):
+        offsets = start + tl.arange(0, BLOCK_SIZE)
+        log_q = _load_logits(student_row_ptr, offsets, VOCAB_SIZE, WIDTH) - student_lse
+        log_p = _load_logits(teacher_row_ptr, offsets, VOCAB_SIZE, WIDTH) - teacher_lse
+        q = tl.exp(log_q)
+        p = tl.exp(log_p)
+        kl += tl.sum(p * (log_p - log_q))
+        grad = q - p
+        if LK:
+            grad = kl_weight * grad - (1 - kl_weight) * q * (tl.where(q < p, 1.0, 0.0) - mass_below)
+        values = (grad * inverse_scale).to(values_ptr.dtype.element_ty)
+        tl.store(values_ptr + row * WIDTH + offsets, values, mask=offsets < WIDTH)
+    tl.store(stats_ptr + 4 * row, 1 / inverse_scale)
+    tl.store(stats_ptr + 4 * row + 1, kl_weight * kl + (1 - kl_weight) * (1 - overlap))
+    tl.store(stats_ptr + 4 * row + 2, tl.exp(label_logit - student_lse))
+    tl.store(stats_ptr + 4 * row + 3, correct)
+
+
+def _kernel_outputs(logits: Tensor, fp8: bool) -> tuple[Tensor, Tensor]:
+    """Return the buffers that a kernel fills: the gradient's values [rows, width] and the statistics [rows, 4]."""
+    values = logits
+    if fp8:
+        values = torch.empty_like(logits, dtype=FP8)
+    stats = logits.new_empty(len(logits), 4, dtype=torch.float32)
+    return values, stats
+
+
+def _non_label_softmax(logits: Tensor, labels: Tensor, vocab_size: int, fp8: bool) -> _NonLabelSoftmax:
+    """Run `_cross_entropy_kernel` or its reference."""
+    if not runs_triton(logits):
+        return _reference_non_label_softmax(logits, labels, vocab_size, fp8)
+    num_rows, width = logits.shape
+    values, stats = _kernel_outputs(logits, fp8)
+    _cross_entropy_kernel[(num_rows,)](
+        logits,
+        labels,
+        values,
+        stats,
+        GRAD_MAX=_GRAD_MAX,
+        VOCAB_SIZE=vocab_size,
+        WIDTH=width,
+        BLOCK_SIZE=min(_MAX_BLOCK_SIZE, power_of_two(width)),
+        num_warps=8,
+    )
+    label_logit, row_max, row_sum, correct = stats.unbind(1)
+    return _NonLabelSoftmax(values, label_logit, row_max, row_sum, correct.bool())
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, vocab_size: int, fp8: bool) -> RowLosses:
-    """The label stays out of `values`: near q[y] = 1, rounding it there would leave nothing but noise."""
-    if runs_triton(logits):
-        values, statistics, block = _outputs(logits, fp8, 3)
-        _other_tokens[(len(logits),)](
-            logits, labels, values, statistics, _TOP, vocab_size, logits.shape[1], block, num_warps=8
-        )
-        chosen, largest, total = statistics.unbind(1)
-    else:
-        wide = logits.float()
-        chosen = wide.gather(1, labels[:, None])[:, 0]
-        wide.scatter_(1, labels[:, None], -torch.inf)[:, vocab_size:] = -torch.inf
-        largest = wide.amax(1)
-        total = wide.sub_(largest[:, None]).exp_().sum(1)
-        values = wide.mul_(_TOP).to(FP8 if fp8 else logits.dtype)
-    odds = largest + total.log() - chosen  # ln((1 - q[y]) / q[y])
-    missed = odds.sigmoid()
-    return RowLosses(values, missed / (total * _TOP), -missed, F.softplus(odds), 1 - missed, chosen >= largest)
+    """Return the cross-entropy of `logits` [rows, width] against `labels` [rows], with its gradient.
 
-
-@jit
-def _distil(
-    logits: tl.tensor, teacher: tl.tensor, labels: tl.tensor, values: tl.tensor, statistics: tl.tensor,
-    LK: tl.constexpr, TOP: tl.constexpr, VOCAB: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    ours, theirs = logits + row * WIDTH, teacher + row * WIDTH
-    chosen = tl.load(ours + tl.load(labels + row)).to(tl.float32)
-    q_largest, q_total, p_largest, p_total = -1e29, 0.0, -1e29, 0.0
-    for start in range(0, WIDTH, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        q_largest, q_total = _grow(q_largest, q_total, _logits(ours, columns, VOCAB, WIDTH))
-        p_largest, p_total = _grow(p_largest, p_total, _logits(theirs, columns, VOCAB, WIDTH))
-    q_log, p_log = q_largest + tl.log(q_total), p_largest + tl.log(p_total)
-    overlap, below, share = 0.0, 0.0, 1.0
-    if LK:
-        for start in range(0, WIDTH, BLOCK):
-            columns = start + tl.arange(0, BLOCK)
-            q = tl.exp(_logits(ours, columns, VOCAB, WIDTH) - q_log)
-            p = tl.exp(_logits(theirs, columns, VOCAB, WIDTH) - p_log)
-            overlap += tl.sum(tl.minimum(p, q))
-            below += tl.sum(tl.where(q < p, q, 0.0))
-        share = tl.exp(-3 * overlap)
-    scale, divergence = TOP * tl.minimum(q_total, p_total), 0.0  # no entry exceeds the larger of max q and max p
-    for start in range(0, WIDTH, BLOCK):
-        columns = start + tl.arange(0, BLOCK)
-        log_q, log_p = _logits(ours, columns, VOCAB, WIDTH) - q_log, _logits(theirs, columns, VOCAB, WIDTH) - p_log
-        q, p = tl.exp(log_q), tl.exp(log_p)
-        divergence += tl.sum(p * (log_p - log_q))
-        gradient = q - p
-        if LK:
-            gradient = share * gradient - (1 - share) * q * (tl.where(q < p, 1.0, 0.0) - below)
-        tl.store(values + row * WIDTH + columns, (gradient * scale).to(values.dtype.element_ty), mask=columns < WIDTH)
-    tl.store(statistics + 4 * row, 1 / scale)
-    tl.store(statistics + 4 * row + 1, share * divergence + (1 - share) * (1 - overlap))
-    tl.store(statistics + 4 * row + 2, tl.exp(chosen - q_log))
-    tl.store(statistics + 4 * row + 3, chosen - q_largest)
+    The label's entry stays out of `values`: near q[y] = 1, rounding it there would leave nothing but noise.
+    """
+    others = _non_label_softmax(logits, labels, vocab_size, fp8)
+    log_odds = others.row_max + others.row_sum.log() - others.label_logit  # ln((1 - q[y]) / q[y])
+    others_prob = log_odds.sigmoid()  # 1 - q[y]
+    return RowLosses(
+        values=others.values,
+        scale=others_prob / (others.row_sum * _GRAD_MAX),
+        onehot_scale=-others_prob,
+        loss=F.softplus(log_odds),
+        label_prob=1 - others_prob,
+        correct=others.correct,
+    )
 
 
 def distil(logits: Tensor, teacher: Tensor, labels: Tensor, vocab_size: int, fp8: bool, lk: bool) -> RowLosses:
-    """KL or LK against the softmax of the logits `teacher`."""
-    if runs_triton(logits):
-        values, statistics, block = _outputs(logits, fp8, 4)
-        _distil[(len(logits),)](
-            logits, teacher, labels, values, statistics, lk, _TOP, vocab_size, logits.shape[1], block, num_warps=16
-        )
-        factor, loss, label_prob, behind = statistics.unbind(1)
-        return RowLosses(values, factor, torch.zeros_like(loss), loss, label_prob, behind >= 0)
-    log_q, log_p = (part[:, :vocab_size].float().log_softmax(1) for part in (logits, teacher))
-    chosen, largest = log_q.gather(1, labels[:, None])[:, 0], log_q.amax(1)
-    q, p = log_q.exp(), log_p.exp_()
-    loss = torch.special.xlogy(p, p).sum(1) - torch.linalg.vecdot(p, log_q)
-    factor, gradient = torch.maximum(largest.exp(), p.amax(1)) / _TOP, q - p
-    if lk:
-        under = q * (gradient < 0)
-        overlap, below = torch.minimum(p, q).sum(1), under.sum(1, keepdim=True)
-        share = torch.exp(-3 * overlap)
-        loss = share * loss + (1 - share) * (1 - overlap)
-        gradient = torch.lerp(q.mul_(below).sub_(under), gradient, share[:, None])
-    values = F.pad(gradient.div_(factor[:, None]), (0, logits.shape[1] - vocab_size)).to(FP8 if fp8 else logits.dtype)
-    return RowLosses(values, factor, torch.zeros_like(loss), loss, chosen.exp(), chosen >= largest)
+    """Return the KL or LK loss of `logits` against the logits `teacher`, both [rows, width], with its gradient.
 
-
-def _outputs(logits: Tensor, fp8: bool, num_statistics: int) -> tuple[Tensor, Tensor, int]:
-    values = torch.empty_like(logits, dtype=FP8) if fp8 else logits
-    statistics = logits.new_empty(len(logits), num_statistics, dtype=torch.float32)
-    return values, statistics, min(8192, power_of_two(logits.shape[1]))
+    `labels` [rows] decide only `label_prob` and `correct`.
+    """
+    if not runs_triton(logits):
+        return _reference_distil(logits, teacher, labels, vocab_size, fp8, lk)
+    num_rows, width = logits.shape
+    values, stats = _kernel_outputs(logits, fp8)
+    _distil_kernel[(num_rows,)](
+        logits,
+        teacher,
+        labels,
+        values,
+        stats,
+        LK=lk,
+        GRAD_MAX=_GRAD_MAX,
+        VOCAB_SIZE=vocab_size,
+        WIDTH=width,
+        BLOCK_SIZE=min(_MAX_BLOCK_SIZE, power_of_two(width)),
+        num_warps=16,
+    )
+    scale, loss, label_prob, correct = stats.unbind(1)
+    return RowLosses(values, scale, torch.zeros_like(loss), loss, label_prob, correct.bool())
