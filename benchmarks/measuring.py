@@ -15,12 +15,12 @@ import torch
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
-# A kernel is of the first kind that has a word in its name.
+# A kernel belongs to the first kind that lists a part of its name.
 _KINDS = {
-    "products": ("nvjet", "gemm", "cutlass", "cublas"),
-    "attention": ("_attend", "_query_gradient", "_key_value_gradient", "flex", "flash", "fmha", "sdpa"),
-    "delta rule": ("chunk_", "_convolve"),
-    "softmax": ("_other_tokens", "_distil"),
+    "matmuls": ("nvjet", "gemm", "cutlass", "cublas"),
+    "attention": ("span_attention", "flex", "flash", "fmha", "sdpa"),
+    "delta rule": ("chunk_", "_short_conv"),
+    "softmax": ("_cross_entropy_kernel", "_distil"),
     "quantising": ("_quantise", "_transpose"),
     "norms and activations": ("_norm", "_swiglu", "_gated"),
 }

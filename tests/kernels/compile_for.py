@@ -49,10 +49,10 @@ def call_all(fp8):
 
 def main(capability):
     target, room, run = GPUTarget("cuda", capability, 32), SHARED_MEMORY[capability] << 10, triton.JITFunction.run
-    card = SimpleNamespace(
+    driver = SimpleNamespace(
         get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
     )
-    triton.runtime.driver.set_active(card)
+    triton.runtime.driver.set_active(driver)
 
     def compile_only(kernel, *arguments, warmup, **options):
         assert run(kernel, *arguments, warmup=True, **options).metadata.shared <= room, kernel

@@ -76,7 +76,7 @@ def test_dense_and_per_block(pattern, monkeypatch):
 def test_triton_kernel(device, pattern, heads):
     case = Case(pattern, device, heads=heads)
     if not runs_triton(case.key):
-        pytest.skip("its twin is the dense mask")
+        pytest.skip("its reference is the dense mask")
     assert case.worst_error(SpanAttention(case.spans, case.num_keys)) < 1e-5
 
 

@@ -21,5 +21,9 @@ def test_every_kernel_compiles_and_fits(capability, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     source = "".join(path.read_text() for path in Path(kernels.__file__).parent.glob("*.py"))
-    launched = set(re.findall(r"\b(_\w+)\[\(|_launch\((_\w+)", source))
-    assert {"".join(names) for names in launched} - {"_transpose", "_quantise"} <= set(done.stdout.split())
+    defined = set(re.findall(r"@jit\ndef (\w+_kernel)\(", source))
+    launched = set(re.findall(r"\b(_\w+)\[(?:\(|grid\])|_launch\((\w+)", source))
+    assert {"".join(names) for names in launched} == defined
+    if capability < 89:  # no FP8
+        defined -= {"_transpose_kernel", "_quantise_kernel"}
+    assert set(done.stdout.split()) == defined

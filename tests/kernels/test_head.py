@@ -68,7 +68,7 @@ def test_fp8_with_a_vocabulary_that_needs_padding(device, loss):
 @pytest.mark.parametrize("vocab_size", [64, 272, 301, 4096])
 def test_top_k_equals_pytorchs(vocab_size):
     logits = torch.randperm(5 * (vocab_size + 3)).view(5, -1).float()[:, :vocab_size]
-    logits[0] = logits[0].sort().values  # the best words share a stretch
+    logits[0] = logits[0].sort().values  # the best tokens share a segment
     assert all(map(torch.equal, top_k(logits, 16), logits.topk(16)))
 
 

@@ -1,4 +1,4 @@
-"""Tensors of more than 2^31 elements, where a 32-bit index wraps. The last rows must equal the twin's on them alone."""
+"""Tensors of more than 2^31 elements, where a 32-bit index wraps. The last rows must equal the reference's."""
 
 import pytest
 import torch

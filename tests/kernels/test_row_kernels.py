@@ -51,7 +51,7 @@ def test_transposing_rescales_without_rounding_again(device):
     assert torch.equal(transpose(rows.values, None).widen(), rows.values.float().T)
 
 
-def test_three_products(device, form):
+def test_three_matmuls(device, form):
     dtype, fp8, allowed = form
     x, weight, gradient = (torch.randn(shape, device=device).to(dtype) for shape in ((48, 80), (112, 80), (48, 112)))
     gradient *= torch.logspace(-2, 0, 48, device=device)[:, None]

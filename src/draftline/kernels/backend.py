@@ -1,6 +1,6 @@
-"""Triton where it can run, and the choice between a kernel and its twin.
+"""The optional Triton import, the choice between a kernel and its reference, and helpers for launching kernels.
 
-PyTorch brings Triton along on a GPU. Without it the kernel modules still import, and only their twins run.
+PyTorch brings Triton along on a GPU. Without it the kernel modules still import, and only their references run.
 """
 
 from collections.abc import Callable
@@ -13,36 +13,60 @@ try:
     import triton
     import triton.language as tl
 except ImportError:
-    triton = tl = None
+    triton = None
+    tl = None
 
-__all__ = ["DEVICES", "jit", "power_of_two", "runs_triton", "tl", "vjp", "warps_for"]
+__all__ = ["DEVICES", "cdiv", "jit", "power_of_two", "runs_triton", "tl", "vjp", "warps_for"]
 
-DEVICES = {"cuda"} if triton else set()  # tests add "cpu", where Triton's interpreter runs the kernels
+# The device types on which Triton kernels run. Tests add "cpu", where Triton's interpreter runs them.
+DEVICES = {"cuda"} if triton else set()
+
+_ELEMENTS_PER_WARP = 512
+_MAX_WARPS = 16
 
 
 def runs_triton(tensor: Tensor) -> bool:
+    """Whether operations on `tensor` use their Triton kernels rather than their references."""
     return tensor.device.type in DEVICES
 
 
 def jit(function: Callable[..., Any]) -> Any:
-    """Counts of rows change from call to call, and must not each compile a variant of their own."""
+    """Apply `triton.jit`, without specialising on the parameters whose names start with `num_`.
+
+    Triton compiles a variant for an integer argument that is 1 or a multiple of 16. That lets it vectorise loads by
+    strides and sizes, but counts of rows change from call to call, and must not each compile a variant of their own.
+    So renaming a parameter to or from `num_...` changes the compiled code.
+    """
     if triton is None:
         return function
-    arguments = function.__code__.co_varnames[: function.__code__.co_argcount]
-    return triton.jit(function, do_not_specialize=[name for name in arguments if name.startswith("num_")])
+    code = function.__code__
+    parameters = code.co_varnames[: code.co_argcount]
+    counts = [name for name in parameters if name.startswith("num_")]
+    return triton.jit(function, do_not_specialize=counts)
+
+
+def cdiv(numerator: int, denominator: int) -> int:
+    """Divide, rounding up."""
+    return (numerator + denominator - 1) // denominator
 
 
 def power_of_two(number: int) -> int:
-    """The least one that is at least `number`."""
+    """Return the smallest power of two that is at least `number`."""
     return 1 << max(0, number - 1).bit_length()
 
 
 def warps_for(elements: int) -> int:
-    return min(16, max(1, power_of_two(elements) // 512))
+    """Return `num_warps` for a program that holds this many elements."""
+    num_warps = power_of_two(elements) // _ELEMENTS_PER_WARP
+    return min(_MAX_WARPS, max(1, num_warps))
 
 
 def vjp(function: Callable[..., Tensor], inputs: tuple[Tensor, ...], gradient: Tensor) -> tuple[Tensor, ...]:
-    """The fp32 gradients of `function`'s inputs, by autograd: the twin of every backward kernel."""
+    """Return the fp32 gradients of `function`'s inputs, given the `gradient` of its output.
+
+    This vector-Jacobian product, by autograd, is the reference of every backward kernel.
+    """
     with torch.enable_grad():
         leaves = [tensor.detach().float().requires_grad_() for tensor in inputs]
-        return torch.autograd.grad(function(*leaves), leaves, gradient.float())
+        output = function(*leaves)
+        return torch.autograd.grad(output, leaves, gradient.float())

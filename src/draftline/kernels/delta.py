@@ -1,6 +1,13 @@
-"""Gated DeltaNet over packed documents: the short convolution and the recurrence, each restarting at every document.
+"""Gated DeltaNet over packed documents: the short convolution and the gated delta rule. Forward only.
 
-The recurrence, for a state S [key D, value D]:  S ← exp(g) S;  S ← S + β k (v - Sᵀk)ᵀ;  output Sᵀq / √D. Forward only.
+Both restart at every document. The rule is that of Yang, Kautz and Hatamizadeh, "Gated Delta Networks". Each head keeps
+a state S [key D, value D]. For each token, with its log decay g ≤ 0 and its write strength β:
+
+  S ← exp(g) S
+  S ← S + β k (v - Sᵀk)ᵀ
+  output = Sᵀq / √D
+
+Its fast kernel is flash-linear-attention's (FLA).
 """
 
 from __future__ import annotations
@@ -14,86 +21,145 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftline.kernels.backend import jit, power_of_two, runs_triton, tl
+from draftline.kernels.backend import cdiv, jit, power_of_two, runs_triton, tl
 
-_CHUNK = 64
+_CONV_BLOCK_M = 32
+_CHUNK_SIZE = 64  # tokens that the reference delta rule takes at a time
 
 
 class Bounds(NamedTuple):
-    """Where each document starts, then where the last ends: int64, on the host and on the device."""
+    """Where each document starts, then where the last ends (`cu_seqlens`): [documents + 1] int64, in two copies."""
 
     host: Tensor
     device: Tensor
 
 
 def reference_convolve(heads: Tensor, taps: Tensor, positions: Tensor, unit: bool) -> Tensor:
-    total = torch.zeros_like(heads, dtype=torch.float32)
-    for back, tap in enumerate(taps.flip(0)):
-        total += torch.where((positions >= back)[:, None, None], heads.roll(back, 0), 0).float() * tap
-    total = F.silu(total)
-    return (total * torch.rsqrt(total.square().sum(-1, keepdim=True) + 1e-6) if unit else total).to(heads.dtype)
+    """Compute `convolve` in PyTorch."""
+    out = torch.zeros_like(heads, dtype=torch.float32)
+    for lag, tap in enumerate(taps.flip(0)):
+        in_document = (positions >= lag)[:, None, None]
+        shifted = torch.where(in_document, heads.roll(lag, 0), 0)
+        out += shifted.float() * tap
+    out = F.silu(out)
+    if unit:
+        out = out * torch.rsqrt(out.square().sum(-1, keepdim=True) + 1e-6)
+    return out.to(heads.dtype)
 
 
 @jit
-def _convolve(
-    heads: tl.tensor, row_stride: tl.tensor, taps: tl.tensor, tap_stride: tl.tensor, positions: tl.tensor,
-    out: tl.tensor, num_rows: tl.tensor, HEADS: tl.constexpr, DIM: tl.constexpr, TAPS: tl.constexpr, UNIT: tl.constexpr,
-    TILE: tl.constexpr, DIM_BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    row = ((tl.program_id(0) // HEADS).to(tl.int64) * TILE + tl.arange(0, TILE))[:, None]
-    within = tl.arange(0, DIM_BLOCK)[None, :]
-    columns = (tl.program_id(0) % HEADS) * DIM + within
-    position = tl.load(positions + row, mask=row < num_rows, other=-1)
-    total = tl.zeros([TILE, DIM_BLOCK], tl.float32)
-    for back in tl.static_range(TAPS):
-        x = tl.load(heads + (row - back) * row_stride + columns, mask=(position >= back) & (within < DIM), other=0.0)
-        tap = tl.load(taps + (TAPS - 1 - back) * tap_stride + columns, mask=within < DIM, other=0.0)
-        total += x.to(tl.float32) * tap.to(tl.float32)
-    total *= tl.sigmoid(total)
-    if UNIT:
-        total *= tl.rsqrt(tl.sum(total * total, 1) + 1e-6)[:, None]
-    inside = (row < num_rows) & (within < DIM)
-    tl.store(out + row * (HEADS * DIM) + columns, total.to(out.dtype.element_ty), mask=inside)
+def _short_conv_kernel(
+    x_ptr: tl.tensor,  # [rows, NUM_HEADS, HEAD_DIM]
+    x_row_stride: tl.tensor,
+    taps_ptr: tl.tensor,  # [NUM_TAPS, NUM_HEADS, HEAD_DIM]
+    tap_stride: tl.tensor,
+    positions_ptr: tl.tensor,  # [rows]
+    out_ptr: tl.tensor,  # [rows, NUM_HEADS, HEAD_DIM]
+    num_rows: tl.tensor,
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    NUM_TAPS: tl.constexpr,
+    L2_NORM: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    """One program computes one head of BLOCK_M consecutive rows."""
+    tile = (tl.program_id(0) // NUM_HEADS).to(tl.int64)
+    rows = (tile * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    head = tl.program_id(0) % NUM_HEADS
+    cols = head * HEAD_DIM + dims
+    positions = tl.load(positions_ptr + rows, mask=rows < num_rows, other=-1)  # -1 masks every tap of such a row
+
+    acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    for lag in tl.static_range(NUM_TAPS):
+        x_mask = (positions >= lag) & (dims < HEAD_DIM)
+        x = tl.load(x_ptr + (rows - lag) * x_row_stride + cols, mask=x_mask, other=0.0)
+        tap = tl.load(taps_ptr + (NUM_TAPS - 1 - lag) * tap_stride + cols, mask=dims < HEAD_DIM, other=0.0)
+        acc += x.to(tl.float32) * tap.to(tl.float32)
+    acc *= tl.sigmoid(acc)
+    if L2_NORM:
+        acc *= tl.rsqrt(tl.sum(acc * acc, 1) + 1e-6)[:, None]
+    mask = (rows < num_rows) & (dims < HEAD_DIM)
+    tl.store(out_ptr + rows * (NUM_HEADS * HEAD_DIM) + cols, acc.to(out_ptr.dtype.element_ty), mask=mask)
 
 
 def convolve(heads: Tensor, taps: Tensor, positions: Tensor, unit: bool) -> Tensor:
-    """SiLU of a causal depthwise convolution, each head then scaled to length 1 if `unit`.
+    """Return SiLU of a causal depthwise convolution. If `unit`, each head is then L2-normalised.
 
-    `heads` is [rows, heads, D] and `taps` [width, heads, D], oldest first; both are contiguous within a row.
+    `heads` and the result are [rows, heads, D], and `taps` is [taps, heads, D], oldest first. Both inputs are
+    contiguous within a row. `positions` [rows] gives each row's position in its document.
     """
     if not runs_triton(heads):
         return reference_convolve(heads, taps, positions, unit)
-    (num_rows, num_heads, dim), out, tile = heads.shape, heads.new_empty(heads.shape), 32
-    _convolve[(-(-num_rows // tile) * num_heads,)](
-        heads, heads.stride(0), taps, taps.stride(0), positions, out, num_rows,
-        num_heads, dim, len(taps), unit, tile, power_of_two(dim),
-    )  # fmt: skip
+    num_rows, num_heads, head_dim = heads.shape
+    out = heads.new_empty(heads.shape)
+    grid = (cdiv(num_rows, _CONV_BLOCK_M) * num_heads,)
+    _short_conv_kernel[grid](
+        heads,
+        heads.stride(0),
+        taps,
+        taps.stride(0),
+        positions,
+        out,
+        num_rows,
+        NUM_HEADS=num_heads,
+        HEAD_DIM=head_dim,
+        NUM_TAPS=len(taps),
+        L2_NORM=unit,
+        BLOCK_M=_CONV_BLOCK_M,
+        BLOCK_D=power_of_two(head_dim),
+    )
     return out
 
 
 def reference_delta_rule(
     query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, bounds: Bounds
 ) -> Tensor:
-    """A chunk at a time: what its tokens write to the state solves one triangular system."""
-    group, out = value.shape[1] // key.shape[1], torch.empty_like(value)
+    """Compute `delta_rule` in PyTorch, in fp32, a chunk of tokens at a time."""
+    _, num_key_heads, key_dim = key.shape
+    _, num_heads, value_dim = value.shape
+    group_size = num_heads // num_key_heads
+    out = torch.empty_like(value)
     for start, end in pairwise(bounds.host.tolist()):
-        state = value.new_zeros(value.shape[1], key.shape[2], value.shape[2], dtype=torch.float32)
-        for first in range(start, end, _CHUNK):
-            rows = slice(first, min(first + _CHUNK, end))
-            q, k = (part[rows].float().repeat_interleave(group, 1).transpose(0, 1) for part in (query, key))
-            v, b = value[rows].float().transpose(0, 1), beta[rows].float().T[..., None]
-            g = decay[rows].T.cumsum(1)[..., None]
-            fading = (g - g.mT).tril().exp().tril()
-            wanted = b * (v - (k * g.exp()) @ state)
-            writes = torch.linalg.solve_triangular(b * (k @ k.mT) * fading, wanted, upper=False, unitriangular=True)
-            mixed = (q * g.exp()) @ state + ((q @ k.mT) * fading) @ writes
-            out[rows] = (mixed * key.shape[2] ** -0.5).transpose(0, 1)
-            state = state * g[:, -1:].exp() + (k * (g[:, -1:] - g).exp()).mT @ writes
+        state = value.new_zeros(num_heads, key_dim, value_dim, dtype=torch.float32)
+        for chunk_start in range(start, end, _CHUNK_SIZE):
+            rows = slice(chunk_start, min(chunk_start + _CHUNK_SIZE, end))
+            q = query[rows].float().repeat_interleave(group_size, 1).transpose(0, 1)
+            k = key[rows].float().repeat_interleave(group_size, 1).transpose(0, 1)
+            v = value[rows].float().transpose(0, 1)
+            chunk_out, state = _delta_rule_chunk(q, k, v, decay[rows].T, beta[rows].float().T, state)
+            out[rows] = (chunk_out * key_dim**-0.5).transpose(0, 1)
     return out
+
+
+def _delta_rule_chunk(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the unscaled outputs of a chunk of C tokens, [heads, C, value D], and the state after it.
+
+    `q`, `k` and `v` are [heads, C, D], `g` and `beta` [heads, C], and `state` [heads, key D, value D].
+    Token i adds k_i u_iᵀ to the state. With G the running sum of g, the u solve one triangular system:
+
+      u_i + β_i Σ_{j<i} exp(G_i - G_j) (k_i · k_j) u_j = β_i (v_i - exp(G_i) Sᵀk_i)
+    """
+    beta = beta[..., None]
+    g_cumsum = g.cumsum(1)[..., None]
+    decay_from_start = g_cumsum.exp()
+    decay_between = (g_cumsum - g_cumsum.mT).tril().exp().tril()  # [heads, C, C]; the first tril prevents overflow
+
+    system = beta * (k @ k.mT) * decay_between
+    right_side = beta * (v - (k * decay_from_start) @ state)
+    u = torch.linalg.solve_triangular(system, right_side, upper=False, unitriangular=True)
+    out = (q * decay_from_start) @ state + ((q @ k.mT) * decay_between) @ u
+
+    g_total = g_cumsum[:, -1:]
+    decay_to_end = (g_total - g_cumsum).exp()
+    new_state = state * g_total.exp() + (k * decay_to_end).mT @ u
+    return out, new_state
 
 
 @functools.cache
 def fla_kernel() -> Callable[..., Any] | None:
+    """Return FLA's chunked gated delta rule, or None if FLA is not installed."""
     try:
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
     except ImportError:
@@ -102,9 +168,23 @@ def fla_kernel() -> Callable[..., Any] | None:
 
 
 def delta_rule(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, bounds: Bounds) -> Tensor:
-    """Unit queries and keys [rows, key heads, D], values [rows, heads, D], g in fp32 and β [rows, heads]."""
-    kernel = fla_kernel() if value.is_cuda and value.dtype != torch.float32 else None
+    """Run the gated delta rule over each document. The result is shaped like `value`.
+
+    `query` and `key` are L2-normalised [rows, key heads, D], and `value` is [rows, heads, D].
+    `decay` is g, in fp32, and `beta` is β: both [rows, heads].
+    """
+    kernel = None
+    if value.is_cuda and value.dtype != torch.float32:
+        kernel = fla_kernel()
     if kernel is None:
         return reference_delta_rule(query, key, value, decay, beta, bounds)
-    inputs = (part[None] for part in (query, key, value, decay, beta))
-    return kernel(*inputs, cu_seqlens=bounds.device, cu_seqlens_cpu=bounds.host)[0][0]
+    outputs = kernel(
+        query[None],
+        key[None],
+        value[None],
+        decay[None],
+        beta[None],
+        cu_seqlens=bounds.device,
+        cu_seqlens_cpu=bounds.host,
+    )
+    return outputs[0].squeeze(0)  # the second output is the final state

@@ -1,4 +1,4 @@
-"""A loss through a frozen head, with its gradient, in one pass over the rows.
+"""A fused linear layer and loss: the loss through a frozen LM head, with its gradient, in one pass over the rows.
 
 The head needs no gradient, so nothing is kept for a backward pass, and only one chunk of logits exists at a time.
 """
@@ -11,37 +11,46 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from draftline.kernels.linear import flip, matmul
+from draftline.kernels.backend import cdiv
+from draftline.kernels.linear import matmul, transposed
 from draftline.kernels.rows import FP8_ALIGNMENT, Rows, quantise
-from draftline.kernels.softmax import cross_entropy, distil
+from draftline.kernels.softmax import RowLosses, cross_entropy, distil
 
-# Large enough on a GPU that the second product fills it; small enough on a CPU to reuse memory.
+# Large enough on a GPU that the backward matmul fills it; small enough on a CPU to reuse memory.
 LOGITS_PER_CHUNK = {"cuda": 1 << 30, "cpu": 1 << 23}
 _TOKENS_PER_SEGMENT = 64
 
 
 class HeadResult(NamedTuple):
-    """Row by row, and without weights."""
+    """What the head gives for each row. The caller applies the rows' weights."""
 
-    labels: Tensor
-    loss: Tensor
-    label_prob: Tensor  # of the label
-    correct: Tensor
+    labels: Tensor  # [rows]: those given, or the teacher's
+    loss: Tensor  # [rows] fp32
+    label_prob: Tensor  # [rows] fp32
+    correct: Tensor  # [rows] bool: the argmax of the logits is the label
     gradient: Tensor  # [rows, hidden] fp32, or [rows, 0] if none was wanted
-    best_logits: Tensor  # [rows, num_best]
-    best_tokens: Tensor
+    best_logits: Tensor  # [rows, num_best], highest first
+    best_tokens: Tensor  # [rows, num_best]
 
 
 def top_k(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """`torch.topk` in one pass over the rows: the best words lie in the stretches whose own best are highest."""
-    size = math.gcd(logits.shape[1], _TOKENS_PER_SEGMENT)
-    stretches = logits.unflatten(1, (-1, size))
-    chosen = stretches.amax(2).topk(min(count, stretches.shape[1]), sorted=False).indices
-    values, places = stretches.gather(1, chosen[..., None].expand(-1, -1, size)).flatten(1).topk(count)
-    return values, chosen.gather(1, places // size) * size + places % size
+    """Return the `count` highest of each row of `logits` [rows, vocab size] and their token ids, as `torch.topk` does.
+
+    It takes one pass over the rows: the best tokens lie in the `count` segments whose own maxima are highest.
+    """
+    segment_size = math.gcd(logits.shape[1], _TOKENS_PER_SEGMENT)
+    segments = logits.unflatten(1, (-1, segment_size))  # [rows, segments, segment_size]
+    num_best_segments = min(count, segments.shape[1])
+    best_segments = segments.amax(2).topk(num_best_segments, sorted=False).indices
+    candidates = segments.gather(1, best_segments[..., None].expand(-1, -1, segment_size))
+    best_logits, indices = candidates.flatten(1).topk(count)
+    segment_starts = best_segments.gather(1, indices // segment_size) * segment_size
+    return best_logits, segment_starts + indices % segment_size
 
 
 class Head:
+    """A frozen LM head and a loss on its logits."""
+
     def __init__(
         self,
         weight: Tensor,
@@ -52,55 +61,95 @@ class Head:
         num_best: int = 0,
         logit_transform: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        """`weight` is [vocabulary, hidden]; in FP8 no reference to it is kept. `loss` is "ce", "kl" or "lk".
+        """`weight` is [vocab size, hidden]. With `fp8`, only a quantised copy of it is kept.
 
-        With `teacher_labels`, the teacher's likeliest word is the label. `squash` is applied to the teacher's logits.
+        `loss` is "ce", "kl" or "lk". With `teacher_labels`, the teacher's most probable token is the label. The result
+        lists each row's `num_best` highest logits. `logit_transform` is applied to the teacher's logits.
         """
-        self.vocab_size, self.dtype, self.fp8 = len(weight), weight.dtype, fp8
-        self.loss, self.teacher_labels, self.num_best, self.logit_transform = (
-            loss,
-            teacher_labels,
-            num_best,
-            logit_transform,
-        )
-        self.rows_per_chunk = max(FP8_ALIGNMENT, LOGITS_PER_CHUNK[weight.device.type] // len(weight))
+        self.vocab_size = len(weight)
+        self.dtype = weight.dtype
+        self.fp8 = fp8
+        self.loss = loss
+        self.teacher_labels = teacher_labels
+        self.num_best = num_best
+        self.logit_transform = logit_transform
+        self.rows_per_chunk = max(FP8_ALIGNMENT, LOGITS_PER_CHUNK[weight.device.type] // self.vocab_size)
         if fp8:
-            # A softmax does not change when every word's row moves by the same vector. With the mean taken out, FP8's
-            # few bits go to what tells words apart, and probabilities that underflow leave no bias.
-            weight = F.pad(
-                weight if logit_transform else weight - weight.mean(0), (0, 0, 0, -len(weight) % FP8_ALIGNMENT)
-            )
+            # A softmax does not change when every token's row moves by the same vector, unless a transform comes
+            # first. With the mean taken out, FP8's few bits go to what tells tokens apart, and probabilities that
+            # underflow leave no bias.
+            if logit_transform is None:
+                weight = weight - weight.mean(0)
+            num_padding_rows = -self.vocab_size % FP8_ALIGNMENT
+            weight = F.pad(weight, (0, 0, 0, num_padding_rows))
         self.weight = quantise(weight, fp8).with_one_scale()
-        self._flipped = flip(self.weight)
+        self._weight_transposed = transposed(self.weight)
 
     @torch.no_grad()
     def __call__(self, hidden: Rows, labels: Tensor, teacher: Rows | None, with_gradient: bool = True) -> HeadResult:
-        """`hidden` and the target's own `teacher` are [rows, hidden], in FP8 if the head is."""
-        hidden, teacher = hidden.with_one_scale(), teacher and teacher.with_one_scale()
-        num_chunks = -(-len(labels) // self.rows_per_chunk)
-        size = -(-len(labels) // (num_chunks * FP8_ALIGNMENT)) * FP8_ALIGNMENT
-        chunks = [
-            self._chunk(hidden.part(rows), labels[rows], teacher and teacher.part(rows), with_gradient)
-            for rows in (slice(start, start + size) for start in range(0, len(labels), size))
-        ]
-        return chunks[0] if len(chunks) == 1 else HeadResult(*map(torch.cat, zip(*chunks, strict=True)))
+        """Compute the loss of each row, and the gradient of `hidden`.
 
-    def _chunk(self, hidden: Rows, labels: Tensor, teacher: Rows | None, with_gradient: bool) -> HeadResult:
-        if teacher:
-            taught = matmul(teacher, self.weight, self.dtype)
-            taught = self.logit_transform(taught) if self.logit_transform else taught
-            labels = taught[:, : self.vocab_size].argmax(1) if self.teacher_labels else labels
+        `hidden` and `teacher`, the target's own final hidden states, are [rows, hidden], in FP8 if the head is.
+        `labels` is [rows].
+        """
+        hidden = hidden.with_one_scale()
+        if teacher is not None:
+            teacher = teacher.with_one_scale()
+
+        # Chunks of nearly equal size, each a multiple of the alignment.
+        num_rows = len(labels)
+        num_chunks = cdiv(num_rows, self.rows_per_chunk)
+        chunk_size = cdiv(num_rows, num_chunks * FP8_ALIGNMENT) * FP8_ALIGNMENT
+        results = []
+        for start in range(0, num_rows, chunk_size):
+            rows = slice(start, start + chunk_size)
+            teacher_chunk = None
+            if teacher is not None:
+                teacher_chunk = teacher.part(rows)
+            results.append(self._run_chunk(hidden.part(rows), labels[rows], teacher_chunk, with_gradient))
+
+        if len(results) == 1:
+            return results[0]
+        fields = [torch.cat(chunks) for chunks in zip(*results, strict=True)]
+        return HeadResult(*fields)
+
+    def _run_chunk(self, hidden: Rows, labels: Tensor, teacher: Rows | None, with_gradient: bool) -> HeadResult:
+        """Compute the result for rows whose logits fit in memory together."""
+        if teacher is not None:
+            teacher_logits = matmul(teacher, self.weight, self.dtype)
+            if self.logit_transform is not None:
+                teacher_logits = self.logit_transform(teacher_logits)
+            if self.teacher_labels:
+                labels = teacher_logits[:, : self.vocab_size].argmax(1)
+
         logits = matmul(hidden, self.weight, self.dtype)
-        best = top_k(logits[:, : self.vocab_size], self.num_best) if self.num_best else (labels[:, None][:, :0],) * 2
-        if self.loss == "ce":
-            rows = cross_entropy(logits, labels, self.vocab_size, self.fp8)
+        if self.num_best:  # before the loss overwrites the logits
+            best_logits, best_tokens = top_k(logits[:, : self.vocab_size], self.num_best)
         else:
-            rows = distil(logits, taught, labels, self.vocab_size, self.fp8, lk=self.loss == "lk")
-        gradient = rows.loss.new_empty(len(labels), 0)
+            best_logits = logits.new_empty(len(labels), 0)
+            best_tokens = labels.new_empty(len(labels), 0)
+
+        if self.loss == "ce":
+            losses = cross_entropy(logits, labels, self.vocab_size, self.fp8)
+        else:
+            losses = distil(logits, teacher_logits, labels, self.vocab_size, self.fp8, lk=self.loss == "lk")
+
+        grad_hidden = losses.loss.new_empty(len(labels), 0)
         if with_gradient:
-            values = Rows(rows.values, rows.loss.new_ones(()) if self.fp8 else None)
-            gradient = matmul(values, self._flipped, self.dtype, exact_sums=True) * rows.scale[:, None]
-            if self.loss == "ce":
-                own = rows.onehot_scale if self.weight.scales is None else rows.onehot_scale * self.weight.scales
-                gradient.addcmul_(self.weight.values.index_select(0, labels).to(self.dtype), own[:, None])
-        return HeadResult(labels, rows.loss, rows.label_prob, rows.correct, gradient, best[0], best[1])
+            grad_hidden = self._grad_hidden(losses, labels)
+        return HeadResult(labels, losses.loss, losses.label_prob, losses.correct, grad_hidden, best_logits, best_tokens)
+
+    def _grad_hidden(self, losses: RowLosses, labels: Tensor) -> Tensor:
+        """Return grad_logits · weight, [rows, hidden] in fp32, from the parts of grad_logits that `losses` holds."""
+        unit_scale = None
+        if self.fp8:
+            unit_scale = losses.loss.new_ones(())
+        values = Rows(losses.values, unit_scale)
+        grad_hidden = matmul(values, self._weight_transposed, self.dtype, exact_sums=True) * losses.scale[:, None]
+        if self.loss == "ce":  # the one-hot part selects the label's row of the weight
+            onehot_scale = losses.onehot_scale
+            if self.weight.scales is not None:
+                onehot_scale = onehot_scale * self.weight.scales
+            label_rows = self.weight.values.index_select(0, labels).to(self.dtype)
+            grad_hidden.addcmul_(label_rows, onehot_scale[:, None])
+        return grad_hidden

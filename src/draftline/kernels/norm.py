@@ -1,86 +1,143 @@
-"""A residual sum with the RMSNorm that follows it, and its backward pass.
+"""Fused residual add and RMSNorm, and its backward pass.
 
-With r = (mean(x²) + eps)^-½, n = r x and y = w n:  dx = r (w dy - n mean(w dy n)),  dw = Σ_rows dy n.
+With rstd = (mean(x²) + eps)^-½, x_hat = rstd x and y = w x_hat:
+
+  grad_x = rstd (w grad_y - x_hat mean(w grad_y x_hat))
+  grad_w = Σ_rows grad_y x_hat
+
 Only x is kept for the backward pass.
 """
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from draftline.kernels.backend import jit, power_of_two, runs_triton, tl, vjp, warps_for
-from draftline.kernels.rows import Rows, empty_rows, reference_rows, store_row
+from draftline.kernels.rows import Rows, empty_rows, load_fp32, reference_rows, store_row
 
-MAX_PROGRAMS = 1024  # that each sum a share of a weight's gradient; no atomics, so every run sums alike
+# A backward kernel has at most this many programs, and each writes a partial sum of the weight's gradient.
+# There are no atomics, so the result is deterministic.
+MAX_PROGRAMS = 1024
 
 
 def reference_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-    wide = hidden.float()
-    return wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight
+    """Return the RMSNorm of `hidden` [..., width] with `weight` [width], in fp32."""
+    x = hidden.float()
+    rstd = torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
+    return x * rstd * weight
 
 
 @jit
-def _add_norm(
-    hidden: tl.tensor, stride: tl.tensor, update: tl.tensor, total: tl.tensor, total_stride: tl.tensor,
-    weight: tl.tensor, values: tl.tensor, scales: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    x = tl.load(hidden + row * stride + columns, mask=inside, other=0.0).to(tl.float32)
-    if update is not None:
-        x += tl.load(update + row * WIDTH + columns, mask=inside, other=0.0).to(tl.float32)
-        rounded = x.to(total.dtype.element_ty)
-        tl.store(total + row * total_stride + columns, rounded, mask=inside)
-        x = rounded.to(tl.float32)
-    w = tl.load(weight + columns, mask=inside, other=0.0).to(tl.float32)
-    store_row(values, scales, row, WIDTH, columns, inside, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * w)
+def _add_norm_kernel(
+    x_ptr: tl.tensor,  # [rows, WIDTH]
+    x_row_stride: tl.tensor,
+    update_ptr: tl.tensor,  # [rows, WIDTH], or None
+    residual_ptr: tl.tensor,  # [rows, WIDTH], gets x + update
+    residual_row_stride: tl.tensor,
+    weight_ptr: tl.tensor,  # [WIDTH]
+    out_ptr: tl.tensor,  # [rows, WIDTH]
+    scales_ptr: tl.tensor,  # [rows], or None
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """One program adds the update to one row, and normalises the sum."""
+    row = tl.program_id(0).to(tl.int64)
+    offsets = tl.arange(0, BLOCK_SIZE)
+    mask = offsets < WIDTH
+    x = load_fp32(x_ptr + row * x_row_stride + offsets, mask)
+    if update_ptr is not None:
+        x += load_fp32(update_ptr + row * WIDTH + offsets, mask)
+        residual = x.to(residual_ptr.dtype.element_ty)
+        tl.store(residual_ptr + row * residual_row_stride + offsets, residual, mask=mask)
+        x = residual.to(tl.float32)  # the rounded sum is what the backward pass will read
+    weight = load_fp32(weight_ptr + offsets, mask)
+    rstd = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+    store_row(out_ptr, scales_ptr, row, WIDTH, offsets, mask, x * rstd * weight)
 
 
 def add_norm(
     hidden: Tensor, update: Tensor | None, weight: Tensor, eps: float, fp8: bool = False, out: Tensor | None = None
 ) -> tuple[Tensor, Rows]:
-    """hidden + update, written to `out` if that is given, and its norm. `update` is contiguous."""
-    total = hidden if update is None else torch.empty_like(update) if out is None else out
+    """Return the new residual stream, hidden + update, and its RMSNorm. All are [rows, width].
+
+    The sum is written to `out` if that is given. Without an update it is `hidden` itself. `update` is contiguous.
+    """
+    if update is None:
+        residual = hidden
+    elif out is None:
+        residual = torch.empty_like(update)
+    else:
+        residual = out
     if not runs_triton(hidden):
         if update is not None:
-            torch.add(hidden, update, out=total)
-        return total, reference_rows(reference_norm(total, weight, eps), hidden.dtype, fp8)
-    width, block = len(weight), power_of_two(len(weight))
+            torch.add(hidden, update, out=residual)
+        return residual, reference_rows(reference_norm(residual, weight, eps), hidden.dtype, fp8)
+
+    width = len(weight)
+    block_size = power_of_two(width)
     normed = empty_rows(hidden, width, fp8)
-    _add_norm[(len(hidden),)](
-        hidden, hidden.stride(0), update, total, total.stride(0), weight, *normed, eps, width, block,
-        num_warps=warps_for(block // 2),
-    )  # fmt: skip
-    return total, normed
+    _add_norm_kernel[(len(hidden),)](
+        hidden,
+        hidden.stride(0),
+        update,
+        residual,
+        residual.stride(0),
+        weight,
+        normed.values,
+        normed.scales,
+        eps,
+        WIDTH=width,
+        BLOCK_SIZE=block_size,
+        num_warps=warps_for(block_size // 2),
+    )
+    return residual, normed
 
 
 @jit
-def _norm_backward(
-    gradient: tl.tensor, hidden: tl.tensor, weight: tl.tensor, passing: tl.tensor, out: tl.tensor, values: tl.tensor,
-    scales: tl.tensor, shares: tl.tensor, num_rows: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    columns = tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    w = tl.load(weight + columns, mask=inside, other=0.0).to(tl.float32)
-    share = tl.zeros([BLOCK], tl.float32)
+def _norm_backward_kernel(
+    grad_y_ptr: tl.tensor,  # [rows, WIDTH]
+    x_ptr: tl.tensor,  # [rows, WIDTH]
+    weight_ptr: tl.tensor,  # [WIDTH]
+    grad_residual_ptr: tl.tensor,  # [rows, WIDTH], or None
+    grad_x_ptr: tl.tensor,  # [rows, WIDTH]
+    grad_x_fp8_ptr: tl.tensor,  # [rows, WIDTH], written only if there are scales
+    scales_ptr: tl.tensor,  # [rows], or None
+    partial_grad_weight_ptr: tl.tensor,  # [programs, WIDTH]
+    num_rows: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """Program p of P computes grad_x for rows p, p + P, ..., and their part of the weight's gradient."""
+    offsets = tl.arange(0, BLOCK_SIZE)
+    mask = offsets < WIDTH
+    weight = load_fp32(weight_ptr + offsets, mask)
+    grad_weight = tl.zeros([BLOCK_SIZE], tl.float32)
     row = tl.program_id(0).to(tl.int64)
     while row < num_rows:
-        at = row * WIDTH + columns
-        x = tl.load(hidden + at, mask=inside, other=0.0).to(tl.float32)
-        dy = tl.load(gradient + at, mask=inside, other=0.0).to(tl.float32)
-        dx = tl.zeros([BLOCK], tl.float32)
-        if passing is not None:
-            dx = tl.load(passing + at, mask=inside, other=0.0).to(tl.float32)
-        r = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
-        n = x * r
-        share += dy * n
-        dx += r * (dy * w - n * (tl.sum(dy * w * n) / WIDTH))
-        tl.store(out + at, dx.to(out.dtype.element_ty), mask=inside)
-        if scales is not None:
-            store_row(values, scales, row, WIDTH, columns, inside, dx)
+        row_offsets = row * WIDTH + offsets
+        x = load_fp32(x_ptr + row_offsets, mask)
+        grad_y = load_fp32(grad_y_ptr + row_offsets, mask)
+        grad_x = tl.zeros([BLOCK_SIZE], tl.float32)
+        if grad_residual_ptr is not None:
+            grad_x = load_fp32(grad_residual_ptr + row_offsets, mask)
+
+        rstd = tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+        x_hat = x * rstd
+        grad_weight += grad_y * x_hat
+        grad_x_hat = grad_y * weight
+        projection = tl.sum(grad_x_hat * x_hat) / WIDTH
+        grad_x += rstd * (grad_x_hat - x_hat * projection)
+
+        tl.store(grad_x_ptr + row_offsets, grad_x.to(grad_x_ptr.dtype.element_ty), mask=mask)
+        if scales_ptr is not None:
+            store_row(grad_x_fp8_ptr, scales_ptr, row, WIDTH, offsets, mask, grad_x)
         row += tl.num_programs(0)
-    tl.store(shares + tl.program_id(0) * WIDTH + columns, share, mask=inside)
+    tl.store(partial_grad_weight_ptr + tl.program_id(0) * WIDTH + offsets, grad_weight, mask=mask)
 
 
 def norm_backward(
@@ -92,32 +149,42 @@ def norm_backward(
     passing: Tensor | None = None,
     fp8: bool = False,
 ) -> tuple[Tensor, Rows]:
-    """Add to `weight_gradient`. Returns the gradient of `hidden` plus `passing`, the one that bypasses the norm.
+    """Run RMSNorm's backward pass: add to `weight_gradient` [width], and return the gradient of `hidden`.
 
-    It is returned twice: for the residual stream, and for the product that fed the stream. All inputs are contiguous.
+    `gradient` is that of the norm's output. `passing` is the residual stream's gradient, which bypasses the norm and is
+    added to the result. Both are contiguous [rows, width], as `hidden` is.
+    The result is returned twice: for the residual stream, and as an operand for the matmul that fed the stream.
     """
     if not runs_triton(hidden):
-        wide, share = vjp(lambda x, w: reference_norm(x, w, eps), (hidden, weight), gradient)
-        weight_gradient += share
-        wide = wide if passing is None else wide + passing
-        return wide.to(hidden.dtype), reference_rows(wide, hidden.dtype, fp8)
-    width, block = len(weight), power_of_two(len(weight))
-    out = torch.empty_like(hidden)
-    rows = empty_rows(hidden, width, fp8) if fp8 else Rows(out)
-    shares = weight_gradient.new_empty(min(len(hidden), MAX_PROGRAMS), width)
-    _norm_backward[(len(shares),)](
+        grad_hidden, grad_weight = vjp(partial(reference_norm, eps=eps), (hidden, weight), gradient)
+        weight_gradient += grad_weight
+        if passing is not None:
+            grad_hidden = grad_hidden + passing
+        return grad_hidden.to(hidden.dtype), reference_rows(grad_hidden, hidden.dtype, fp8)
+
+    num_rows = len(hidden)
+    width = len(weight)
+    block_size = power_of_two(width)
+    grad_hidden = torch.empty_like(hidden)
+    grad_operand = Rows(grad_hidden)
+    if fp8:
+        grad_operand = empty_rows(hidden, width, fp8)
+    num_programs = min(num_rows, MAX_PROGRAMS)
+    partial_grad_weight = weight_gradient.new_empty(num_programs, width)
+    _norm_backward_kernel[(num_programs,)](
         gradient,
         hidden,
         weight,
         passing,
-        out,
-        *rows,
-        shares,
-        len(hidden),
+        grad_hidden,
+        grad_operand.values,
+        grad_operand.scales,
+        partial_grad_weight,
+        num_rows,
         eps,
-        width,
-        block,
-        num_warps=warps_for(block),
+        WIDTH=width,
+        BLOCK_SIZE=block_size,
+        num_warps=warps_for(block_size),
     )
-    weight_gradient += shares.sum(0)
-    return out, rows
+    weight_gradient += partial_grad_weight.sum(0)
+    return grad_hidden, grad_operand

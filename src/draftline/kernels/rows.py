@@ -1,8 +1,8 @@
-"""Matrices as operands of a product: plain, or in FP8 with a scale for each row.
+"""Matmul operands: matrices in the model's dtype, or in FP8 with a scale for each row.
 
 A kernel that produces whole rows can find their scales and quantise them on the way out. Scales are powers of two,
 which costs a floating-point format no precision and makes rescaling exact. That is what lets `transpose` serve the
-backward products, which sum over the very rows that the scales belong to.
+backward matmuls, which sum over the very rows that the scales belong to.
 """
 
 from __future__ import annotations
@@ -12,122 +12,193 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from draftline.kernels.backend import jit, power_of_two, runs_triton, tl, warps_for
+from draftline.kernels.backend import cdiv, jit, power_of_two, runs_triton, tl, warps_for
 
 FP8 = torch.float8_e4m3fn
-FP8_ALIGNMENT = 16  # of every dimension that a product sums over, and of its width
+FP8_ALIGNMENT = 16  # an FP8 matmul's inner dimension and output width must be multiples of this
+
+_TRANSPOSE_BLOCK_SIZE = 128
 
 
 class Rows(NamedTuple):
+    """A matrix that may be quantised. In FP8, row i stands for values[i] · scales[i]."""
+
     values: Tensor  # [rows, width]
     scales: Tensor | None = None  # with FP8 values: [rows] fp32, or [] for one scale
 
     def part(self, rows: slice) -> Rows:
-        return Rows(
-            self.values[rows], self.scales[rows] if self.scales is not None and self.scales.ndim else self.scales
-        )
+        """Return a view of some of the rows."""
+        if self.scales is None or self.scales.ndim == 0:
+            return Rows(self.values[rows], self.scales)
+        return Rows(self.values[rows], self.scales[rows])
 
     def widen(self) -> Tensor:
-        return self.values.float() if self.scales is None else self.values.float() * self.scales[..., None]
+        """Dequantise to [rows, width] in fp32."""
+        if self.scales is None:
+            return self.values.float()
+        return self.values.float() * self.scales[..., None]
 
     def with_one_scale(self) -> Rows:
-        """Exact for rows of similar size. A product of two such operands has faster kernels."""
+        """Requantise with one scale for the whole matrix, which is exact for rows of similar magnitude.
+
+        A matmul of two such operands has faster kernels.
+        """
         if self.scales is None:
             return self
-        largest = self.scales.amax()
-        return Rows(self.values.bfloat16().mul_((self.scales / largest).bfloat16()[:, None]).to(FP8), largest)
+        max_scale = self.scales.amax()
+        ratios = (self.scales / max_scale).bfloat16()
+        values = self.values.bfloat16().mul_(ratios[:, None])
+        return Rows(values.to(FP8), max_scale)
 
 
 def empty_rows(like: Tensor, width: int, fp8: bool) -> Rows:
-    """As many rows as `like` has."""
-    values = like.new_empty(len(like), width, dtype=FP8 if fp8 else like.dtype)
-    return Rows(values, like.new_empty(len(like), dtype=torch.float32) if fp8 else None)
-
-
-def reference_rows(wide: Tensor, dtype: torch.dtype, fp8: bool) -> Rows:
-    """The twin of `store_row`."""
+    """Allocate [len(like), width] on the device of `like`, in its dtype or in FP8."""
+    num_rows = len(like)
     if not fp8:
-        return Rows(wide.to(dtype))
-    least = (wide.abs().amax(1).float() * (1 / 448)).clamp(min=2.0**-60)
-    scales = ((least.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
-    return Rows((wide / scales[:, None]).to(FP8), scales)
+        return Rows(like.new_empty(num_rows, width))
+    values = like.new_empty(num_rows, width, dtype=FP8)
+    scales = like.new_empty(num_rows, dtype=torch.float32)
+    return Rows(values, scales)
+
+
+def reference_rows(x: Tensor, dtype: torch.dtype, fp8: bool) -> Rows:
+    """Round `x` [rows, width] to `dtype`, or quantise it. The reference of `store_row`; see `store_scale`."""
+    if not fp8:
+        return Rows(x.to(dtype))
+    absmax = x.abs().amax(1).float()
+    min_scales = (absmax * (1 / 448)).clamp(min=2.0**-60)
+    scale_bits = (min_scales.view(torch.int32) + 0x7FFFFF) & 0x7F800000
+    scales = scale_bits.view(torch.float32)
+    return Rows((x / scales[:, None]).to(FP8), scales)
 
 
 @jit
-def store_scale(scales: tl.tensor, row: tl.tensor, largest: tl.tensor) -> tl.tensor:
-    """Store the power of two that brings `largest` within FP8's range, and return its inverse."""
-    least = tl.maximum(largest * (1 / 448), 8.673617379884035e-19)  # 2^-60: the product of two scales stays normal
-    scale = ((least.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
-    tl.store(scales + row, scale)
+def load_fp32(ptrs: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load a tile as fp32, with zeros where it is masked."""
+    return tl.load(ptrs, mask=mask, other=0.0).to(tl.float32)
+
+
+@jit
+def store_scale(scales_ptr: tl.tensor, row: tl.tensor, absmax: tl.tensor) -> tl.tensor:
+    """Store the smallest power of two that brings `absmax` within FP8's range, and return its inverse."""
+    # 448 is FP8's largest value. The floor is 2^-60, so that two scales multiplied together are still a normal number.
+    min_scale = tl.maximum(absmax * (1 / 448), 8.673617379884035e-19)
+    # Round up: any mantissa bit carries into the exponent, and then the mantissa is cleared.
+    scale_bits = (min_scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
+    scale = scale_bits.to(tl.float32, bitcast=True)
+    tl.store(scales_ptr + row, scale)
     return 1 / scale
 
 
 @jit
 def store_row(
-    values: tl.tensor, scales: tl.tensor, row: tl.tensor, width: tl.tensor, columns: tl.tensor, inside: tl.tensor,
-    wide: tl.tensor,
-) -> None:  # fmt: skip
-    if scales is not None:
-        wide *= store_scale(scales, row, tl.max(tl.where(inside, tl.abs(wide), 0.0)))
-    tl.store(values + row * width + columns, wide.to(values.dtype.element_ty), mask=inside)
+    out_ptr: tl.tensor,  # [rows, width]
+    scales_ptr: tl.tensor,  # [rows], or None
+    row: tl.tensor,
+    width: tl.tensor,
+    offsets: tl.tensor,
+    mask: tl.tensor,
+    x: tl.tensor,
+) -> None:
+    """Store the fp32 tile `x`, which holds a whole row, into a `Rows`. It is quantised if there are scales."""
+    if scales_ptr is not None:
+        absmax = tl.max(tl.where(mask, tl.abs(x), 0.0))
+        x *= store_scale(scales_ptr, row, absmax)
+    tl.store(out_ptr + row * width + offsets, x.to(out_ptr.dtype.element_ty), mask=mask)
 
 
 @jit
-def _quantise(
-    source: tl.tensor, stride: tl.tensor, values: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    wide = tl.load(source + row * stride + columns, mask=columns < WIDTH, other=0.0).to(tl.float32)
-    store_row(values, scales, row, WIDTH, columns, columns < WIDTH, wide)
+def _quantise_kernel(
+    x_ptr: tl.tensor,  # [rows, WIDTH]
+    x_row_stride: tl.tensor,
+    out_ptr: tl.tensor,  # [rows, WIDTH] FP8
+    scales_ptr: tl.tensor,  # [rows]
+    WIDTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """One program quantises one row."""
+    row = tl.program_id(0).to(tl.int64)
+    offsets = tl.arange(0, BLOCK_SIZE)
+    mask = offsets < WIDTH
+    x = load_fp32(x_ptr + row * x_row_stride + offsets, mask)
+    store_row(out_ptr, scales_ptr, row, WIDTH, offsets, mask, x)
 
 
 def quantise(matrix: Tensor, fp8: bool = True, out: Rows | None = None) -> Rows:
-    """With `fp8` false, the matrix as it is."""
+    """Quantise `matrix` [rows, width] to FP8, into `out` if that is given. With `fp8` false, wrap it as it is."""
     if not fp8:
         return Rows(matrix)
-    width = matrix.shape[1]
-    values, scales = out = out or empty_rows(matrix, width, fp8)
-    if runs_triton(matrix):
-        block = power_of_two(width)
-        _quantise[(len(matrix),)](matrix, matrix.stride(0), values, scales, width, block, num_warps=warps_for(block))
-    else:
-        for destination, part in zip(out, reference_rows(matrix.float(), matrix.dtype, fp8), strict=True):
-            assert destination is not None and part is not None
-            destination.copy_(part)
+    num_rows, width = matrix.shape
+    if out is None:
+        out = empty_rows(matrix, width, fp8)
+    if not runs_triton(matrix):
+        quantised = reference_rows(matrix.float(), matrix.dtype, fp8)
+        assert out.scales is not None and quantised.scales is not None
+        out.values.copy_(quantised.values)
+        out.scales.copy_(quantised.scales)
+        return out
+    block_size = power_of_two(width)
+    _quantise_kernel[(num_rows,)](
+        matrix,
+        matrix.stride(0),
+        out.values,
+        out.scales,
+        WIDTH=width,
+        BLOCK_SIZE=block_size,
+        num_warps=warps_for(block_size),
+    )
     return out
 
 
+def _reference_transpose(values: Tensor, row_scales: Tensor | None, max_scale: Tensor) -> Tensor:
+    x = values.float()
+    if row_scales is not None:
+        x = x * (row_scales / max_scale)[:, None]
+    return x.T.contiguous().to(FP8)
+
+
 @jit
-def _transpose(
-    source: tl.tensor, factors: tl.tensor, largest: tl.tensor, out: tl.tensor, height: tl.tensor, width: tl.tensor,
-    TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    across = tl.cdiv(width, TILE)
-    down = (tl.program_id(0) // across) * TILE + tl.arange(0, TILE)
-    right = (tl.program_id(0) % across) * TILE + tl.arange(0, TILE)
-    inside = (down < height)[:, None] & (right < width)[None, :]
-    tile = tl.load(source + down.to(tl.int64)[:, None] * width + right[None, :], mask=inside)
-    if factors is not None:
-        shares = tl.load(factors + down, mask=down < height, other=0.0) / tl.load(largest)
-        tile = (tile.to(tl.float32) * shares[:, None]).to(out.dtype.element_ty)
-    tl.store(out + right.to(tl.int64)[None, :] * height + down[:, None], tile, mask=inside)
+def _transpose_kernel(
+    x_ptr: tl.tensor,  # [height, width] FP8
+    row_scales_ptr: tl.tensor,  # [height], or None
+    max_scale_ptr: tl.tensor,  # []
+    out_ptr: tl.tensor,  # [width, height] FP8
+    height: tl.tensor,
+    width: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """One program transposes one square tile, multiplying each of its rows by row_scale / max_scale."""
+    tiles_per_row = tl.cdiv(width, BLOCK_SIZE)
+    rows = (tl.program_id(0) // tiles_per_row) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    cols = (tl.program_id(0) % tiles_per_row) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+    mask = (rows < height)[:, None] & (cols < width)[None, :]
+    x = tl.load(x_ptr + rows.to(tl.int64)[:, None] * width + cols[None, :], mask=mask)
+    if row_scales_ptr is not None:
+        row_scales = tl.load(row_scales_ptr + rows, mask=rows < height, other=0.0)
+        ratios = row_scales / tl.load(max_scale_ptr)
+        x = (x.to(tl.float32) * ratios[:, None]).to(out_ptr.dtype.element_ty)
+    tl.store(out_ptr + cols.to(tl.int64)[None, :] * height + rows[:, None], x, mask=mask)
 
 
 def transpose(values: Tensor, factors: Tensor | None) -> Rows:
-    """(factors[:, None] · values)ᵀ with one scale, for contiguous FP8 values and factors that are powers of two.
+    """Return (factors[:, None] · values)ᵀ as [width, height] in FP8, with one scale.
 
-    Exact, except for elements some 2^14 times smaller than the largest, which lose bits.
+    `values` is contiguous [height, width] in FP8. `factors` are powers of two: [height], [] or None for 1.
+    The result is exact, except for elements some 2^14 times smaller than the largest, which lose bits.
     """
-    (height, width), tile = values.shape, 128
-    largest = values.new_ones((), dtype=torch.float32) if factors is None else factors.amax()
-    factors = factors if factors is not None and factors.ndim else None
+    row_scales = None
+    if factors is None:
+        max_scale = values.new_ones((), dtype=torch.float32)
+    else:
+        max_scale = factors.amax()
+        if factors.ndim > 0:
+            row_scales = factors
     if not runs_triton(values):
-        return Rows(
-            Rows(values, None if factors is None else factors / largest).widen().T.contiguous().to(FP8), largest
-        )
+        return Rows(_reference_transpose(values, row_scales, max_scale), max_scale)
+    height, width = values.shape
     out = values.new_empty(width, height)
-    _transpose[(-(-height // tile) * -(-width // tile),)](
-        values, factors, largest, out, height, width, tile, num_warps=8
+    grid = (cdiv(height, _TRANSPOSE_BLOCK_SIZE) * cdiv(width, _TRANSPOSE_BLOCK_SIZE),)
+    _transpose_kernel[grid](
+        values, row_scales, max_scale, out, height, width, BLOCK_SIZE=_TRANSPOSE_BLOCK_SIZE, num_warps=8
     )
-    return Rows(out, largest)
+    return Rows(out, max_scale)

@@ -1,9 +1,18 @@
-"""Flash attention in which each query sees two ranges of keys, as `block_attention.Spans` gives them.
+"""FlashAttention-2 (Dao) in which each query sees two ranges of keys, as `block_attention.Spans` gives them.
 
-The heads that share a key head are stacked into one tile's rows, so a tile spans few queries, whose ranges nearly
-agree, and loads its keys once for all those heads. With P the attention weights and δ = Σ_d dO·O:
-dS = P (dO Vᵀ - δ),  dQ = s dS K,  dK = s dSᵀ Q,  dV = Pᵀ dO.  Kept for the backward pass: Q, K, V, O and the
-logarithms of the softmax sums. Queries are contiguous, and D is a power of two.
+With s = 1 / √D, P = softmax(s Q Kᵀ) over the visible keys, and O = P V:
+
+  delta = Σ_d grad_O O
+  grad_S = P (grad_O Vᵀ - delta)
+  grad_Q = s grad_S K,  grad_K = s grad_Sᵀ Q,  grad_V = Pᵀ grad_O
+
+Kept for the backward pass: Q, K, V, O and each row's log-sum-exp. Queries are contiguous, and D is a power of two.
+
+The heads that share a key head are packed into one tile's rows. So a tile spans few queries, whose ranges nearly
+agree, and loads its keys once for all those heads.
+
+This file chooses the tile sizes and launches the kernels, which are in span_forward.py and span_backward.py.
+Shapes are as in block_attention.py, whose `DenseAttention` is the reference.
 """
 
 from __future__ import annotations
@@ -14,229 +23,174 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from draftline.kernels.backend import jit, tl
+from draftline.kernels.backend import cdiv
 from draftline.kernels.block_attention import Spans
+from draftline.kernels.span_backward import span_attention_grad_kv_kernel, span_attention_grad_q_kernel
+from draftline.kernels.span_forward import span_attention_forward_kernel
+
+_MAX_PACKED_HEADS = 8
+_LARGE_SHARED_MEMORY = 200_000  # bytes for each multiprocessor: more than an A100 has, less than an H100
 
 
 class Tiling(NamedTuple):
-    rows: int  # queries times stacked heads
-    keys: int
-    warps: int
-    stages: int
+    """The launch configuration of one kernel."""
+
+    block_m: int  # queries times packed heads
+    block_n: int  # keys
+    num_warps: int
+    num_stages: int
+
+
+class Tilings(NamedTuple):
+    """The launch configuration of each of the three kernels."""
+
+    forward: Tiling
+    grad_q: Tiling
+    grad_kv: Tiling
 
 
 def _shared_memory(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor if device.type == "cuda" else 0
+    if device.type != "cuda":
+        return 0
+    return torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
 
 
 @functools.cache
-def _tilings(device: torch.device, dtype: torch.dtype, dim: int) -> tuple[Tiling, Tiling, Tiling]:
-    """For the forward pass, the queries' gradient, and the keys' and values'. Fixed, so that start-up tunes nothing."""
-    has_room = _shared_memory(device) > 200_000
-    if dtype == torch.float32 or (dim > 128 and not has_room):
-        return Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1)
-    if dim > 128:
-        return Tiling(128, 64, 8, 2), Tiling(64, 32, 4, 2), Tiling(32, 64, 8, 2)
-    if dim == 128 and has_room:
-        return Tiling(64, 64, 4, 3), Tiling(128, 64, 8, 3), Tiling(64, 128, 8, 3)
-    if dim == 128:
-        return Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 3), Tiling(32, 64, 4, 3)
-    return Tiling(64, 64, 4, 3), Tiling(64, 32, 4, 3), Tiling(64, 64, 4, 3)
+def _tilings(device: torch.device, dtype: torch.dtype, head_dim: int) -> Tilings:
+    """Choose the launch configurations. They are fixed, so that start-up autotunes nothing."""
+    has_large_memory = _shared_memory(device) > _LARGE_SHARED_MEMORY
+    if dtype == torch.float32 or (head_dim > 128 and not has_large_memory):
+        return Tilings(forward=Tiling(32, 32, 4, 1), grad_q=Tiling(32, 32, 4, 1), grad_kv=Tiling(32, 32, 4, 1))
+    if head_dim > 128:
+        return Tilings(forward=Tiling(128, 64, 8, 2), grad_q=Tiling(64, 32, 4, 2), grad_kv=Tiling(32, 64, 8, 2))
+    if head_dim == 128 and has_large_memory:
+        return Tilings(forward=Tiling(64, 64, 4, 3), grad_q=Tiling(128, 64, 8, 3), grad_kv=Tiling(64, 128, 8, 3))
+    if head_dim == 128:
+        return Tilings(forward=Tiling(64, 64, 4, 2), grad_q=Tiling(64, 32, 4, 3), grad_kv=Tiling(32, 64, 4, 3))
+    return Tilings(forward=Tiling(64, 64, 4, 3), grad_q=Tiling(64, 32, 4, 3), grad_kv=Tiling(64, 64, 4, 3))
 
 
-@jit
-def _query_tile(
-    bounds: tl.tensor, num_queries: tl.tensor, HEADS: tl.constexpr, STACK: tl.constexpr, ROWS: tl.constexpr,
-) -> tuple:  # fmt: skip
-    """This program's first head, its rows as indices into [queries · heads], and their ranges."""
-    head = (tl.program_id(0) % (HEADS // STACK)) * STACK
-    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // (HEADS // STACK)  # late queries see most, so they go first
-    query = tile * (ROWS // STACK) + tl.arange(0, ROWS) // STACK
-    inside = query < num_queries
-    query = tl.minimum(query, num_queries - 1)
-    start1, end1 = tl.load(bounds + query), tl.load(bounds + num_queries + query)
-    start2, end2 = tl.load(bounds + 2 * num_queries + query), tl.load(bounds + 3 * num_queries + query)
-    return head, query.to(tl.int64) * HEADS + head + tl.arange(0, ROWS) % STACK, inside, start1, end1, start2, end2
+def _launch(
+    kernel: Any,
+    tiling: Tiling,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    spans: Tensor,
+    buffers: tuple[Tensor, ...],
+    num_programs: int | None = None,
+) -> None:
+    """Launch one of the three kernels, whose arguments differ only in the `buffers` that follow `spans`.
 
-
-@jit
-def _key_tile(
-    keys: tl.tensor, values: tl.tensor, key_stride: tl.tensor, value_stride: tl.tensor, first: tl.tensor,
-    num_keys: tl.tensor, KEYS: tl.constexpr, DIM: tl.constexpr,
-) -> tuple:  # fmt: skip
-    # Rows past the end repeat the last one. No range holds them, so the mask hides them.
-    rows = tl.minimum(first + tl.arange(0, KEYS), num_keys - 1).to(tl.int64)[:, None]
-    within = tl.arange(0, DIM)[None, :]
-    return tl.load(keys + rows * key_stride + within), tl.load(values + rows * value_stride + within)
-
-
-@jit
-def _hide(scores: tl.tensor, first: tl.tensor, start: tl.tensor, end: tl.tensor, KEYS: tl.constexpr) -> tl.tensor:
-    key = (first + tl.arange(0, KEYS))[None, :]
-    return tl.where((key >= start[:, None]) & (key < end[:, None]), scores, -float("inf"))
-
-
-@jit
-def _attend(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, key_stride: tl.tensor, value_stride: tl.tensor,
-    bounds: tl.tensor, out: tl.tensor, logs: tl.tensor, num_queries: tl.tensor, num_keys: tl.tensor, scale: tl.tensor,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, STACK: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> None:  # fmt: skip
-    head, rows, inside, start1, end1, start2, end2 = _query_tile(bounds, num_queries, HEADS, STACK, ROWS)
-    at = rows[:, None] * DIM + tl.arange(0, DIM)[None, :]
-    q = tl.load(queries + at)
-    keys += head // GROUP * DIM
-    values += head // GROUP * DIM
-    first1, first2, open_from, open_to = tl.min(start1), tl.min(start2), tl.max(start1), tl.min(end1)
-    count1, count2 = tl.cdiv(tl.max(end1) - first1, KEYS), tl.cdiv(tl.max(end2) - first2, KEYS)
-    largest, total = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
-    mixed = tl.zeros([ROWS, DIM], tl.float32)
-    scale *= 1.4426950408889634  # for exp2
-    for index in range(count1 + count2):
-        is_first = index < count1
-        first = tl.where(is_first, first1 + index * KEYS, first2 + (index - count1) * KEYS)
-        k, v = _key_tile(keys, values, key_stride, value_stride, first, num_keys, KEYS, DIM)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        if (index >= count1) | (first < open_from) | (first + KEYS > open_to):
-            scores = _hide(scores, first, tl.where(is_first, start1, start2), tl.where(is_first, end1, end2), KEYS)
-        grown = tl.maximum(largest, tl.max(scores, 1) * scale)
-        p, fading = tl.exp2(scores * scale - grown[:, None]), tl.exp2(largest - grown)
-        total = total * fading + tl.sum(p, 1)
-        mixed = tl.dot(p.to(v.dtype), v, mixed * fading[:, None], input_precision="ieee")
-        largest = grown
-    tl.store(out + at, (mixed / total[:, None]).to(out.dtype.element_ty), mask=inside[:, None])
-    tl.store(logs + rows, largest + tl.log2(total), mask=inside)
-
-
-@jit
-def _query_gradient(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, key_stride: tl.tensor, value_stride: tl.tensor,
-    bounds: tl.tensor, mixed: tl.tensor, logs: tl.tensor, gradient: tl.tensor, deltas: tl.tensor, out: tl.tensor,
-    num_queries: tl.tensor, num_keys: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr, GROUP: tl.constexpr,
-    STACK: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-) -> None:  # fmt: skip
-    head, rows, inside, start1, end1, start2, end2 = _query_tile(bounds, num_queries, HEADS, STACK, ROWS)
-    at = rows[:, None] * DIM + tl.arange(0, DIM)[None, :]
-    q, do, log = tl.load(queries + at), tl.load(gradient + at), tl.load(logs + rows)
-    delta = tl.sum(do.to(tl.float32) * tl.load(mixed + at).to(tl.float32), 1)
-    tl.store(deltas + rows, delta, mask=inside)
-    keys += head // GROUP * DIM
-    values += head // GROUP * DIM
-    first1, first2, open_from, open_to = tl.min(start1), tl.min(start2), tl.max(start1), tl.min(end1)
-    count1, count2 = tl.cdiv(tl.max(end1) - first1, KEYS), tl.cdiv(tl.max(end2) - first2, KEYS)
-    dq = tl.zeros([ROWS, DIM], tl.float32)
-    for index in range(count1 + count2):
-        is_first = index < count1
-        first = tl.where(is_first, first1 + index * KEYS, first2 + (index - count1) * KEYS)
-        k, v = _key_tile(keys, values, key_stride, value_stride, first, num_keys, KEYS, DIM)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
-        dp = tl.dot(do, tl.trans(v), input_precision="ieee")
-        if (index >= count1) | (first < open_from) | (first + KEYS > open_to):
-            scores = _hide(scores, first, tl.where(is_first, start1, start2), tl.where(is_first, end1, end2), KEYS)
-        ds = tl.exp2(scores * (scale * 1.4426950408889634) - log[:, None]) * (dp - delta[:, None])
-        dq = tl.dot(ds.to(k.dtype), k, dq, input_precision="ieee")
-    tl.store(out + at, (dq * scale).to(out.dtype.element_ty), mask=inside[:, None])
-
-
-@jit
-def _key_value_gradient(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, key_stride: tl.tensor, value_stride: tl.tensor,
-    bounds: tl.tensor, logs: tl.tensor, gradient: tl.tensor, deltas: tl.tensor, readers: tl.tensor, key_out: tl.tensor,
-    value_out: tl.tensor, num_queries: tl.tensor, num_keys: tl.tensor, scale: tl.tensor, HEADS: tl.constexpr,
-    GROUP: tl.constexpr, STACK: tl.constexpr, DIM: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
-) -> None:  # fmt: skip
-    key_head, reader = tl.program_id(0) % (HEADS // GROUP), readers + tl.program_id(0) // (HEADS // GROUP) * 5
-    first, end, which = tl.load(reader), tl.load(reader + 1), tl.load(reader + 2)
-    first_query, end_query = tl.load(reader + 3), tl.load(reader + 4)
-    k, v = _key_tile(
-        keys + key_head * DIM, values + key_head * DIM, key_stride, value_stride, first, num_keys, KEYS, DIM
-    )
-    key, within = first + tl.arange(0, KEYS), tl.arange(0, DIM)[None, :]
-    starts = bounds + 2 * which * num_queries
-    dk, dv = tl.zeros([KEYS, DIM], tl.float32), tl.zeros([KEYS, DIM], tl.float32)
-    for index in range(tl.cdiv(end_query - first_query, ROWS // STACK) * (GROUP // STACK)):
-        query = first_query + index // (GROUP // STACK) * (ROWS // STACK) + tl.arange(0, ROWS) // STACK
-        head = key_head * GROUP + index % (GROUP // STACK) * STACK + tl.arange(0, ROWS) % STACK
-        inside = query < end_query
-        query = tl.minimum(query, num_queries - 1)
-        rows = query.to(tl.int64) * HEADS + head
-        q, do = tl.load(queries + rows[:, None] * DIM + within), tl.load(gradient + rows[:, None] * DIM + within)
-        start, stop = tl.load(starts + query), tl.load(starts + num_queries + query, mask=inside, other=0)
-        scores = tl.dot(k, tl.trans(q), input_precision="ieee")
-        dp = tl.dot(v, tl.trans(do), input_precision="ieee")
-        p = tl.exp2(scores * (scale * 1.4426950408889634) - tl.load(logs + rows)[None, :])
-        p = tl.where((key[:, None] >= start[None, :]) & (key[:, None] < stop[None, :]), p, 0.0)
-        dv = tl.dot(p.to(do.dtype), do, dv, input_precision="ieee")
-        dk = tl.dot((p * (dp - tl.load(deltas + rows)[None, :])).to(q.dtype), q, dk, input_precision="ieee")
-    at = (key.to(tl.int64)[:, None] * (HEADS // GROUP) + key_head) * DIM + within
-    tl.store(key_out + at, (dk * scale).to(key_out.dtype.element_ty), mask=(key < end)[:, None])
-    tl.store(value_out + at, dv.to(value_out.dtype.element_ty), mask=(key < end)[:, None])
-
-
-def _launch(kernel: Any, tiling: Tiling, num_programs: int | None, query: Tensor, key: Tensor, *rest: Tensor) -> None:
-    """Without `num_programs`, one for each tile of queries."""
-    (num_queries, num_heads, dim), value = query.shape, rest[0]
-    group = num_heads // key.shape[1]
-    stack = min(group & -group, 8)
-    num_programs = num_programs or -(-num_queries * stack // tiling.rows) * (num_heads // stack)
+    Without `num_programs`, there is one for each query tile.
+    """
+    num_queries, num_heads, head_dim = query.shape
+    group_size = num_heads // key.shape[1]
+    max_packed_heads = group_size & -group_size  # the largest power of two that divides it
+    packed_heads = min(max_packed_heads, _MAX_PACKED_HEADS)
+    if num_programs is None:
+        num_programs = cdiv(num_queries * packed_heads, tiling.block_m) * (num_heads // packed_heads)
     kernel[(num_programs,)](
-        query, key, value, key.stride(0), value.stride(0), *rest[1:], num_queries, len(key), dim**-0.5,
-        num_heads, group, stack, dim, tiling.rows, tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
-    )  # fmt: skip
+        query,
+        key,
+        value,
+        key.stride(0),
+        value.stride(0),
+        spans,
+        *buffers,
+        num_queries=num_queries,
+        num_keys=len(key),
+        softmax_scale=head_dim**-0.5,
+        NUM_HEADS=num_heads,
+        GROUP_SIZE=group_size,
+        PACKED_HEADS=packed_heads,
+        HEAD_DIM=head_dim,
+        BLOCK_M=tiling.block_m,
+        BLOCK_N=tiling.block_n,
+        num_warps=tiling.num_warps,
+        num_stages=tiling.num_stages,
+    )
 
 
-class _Attend(torch.autograd.Function):
+class _SpanAttentionFunction(torch.autograd.Function):
+    """The three kernels as one differentiable operation."""
+
     @staticmethod
-    def forward(context: Any, query: Tensor, key: Tensor, value: Tensor, attention: SpanAttention) -> Tensor:
-        mixed, logs = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
-        tiling = _tilings(query.device, query.dtype, query.shape[2])[0]
-        _launch(_attend, tiling, None, query, key, value, attention.bounds, mixed, logs)
-        context.save_for_backward(query, key, value, mixed, logs)
-        context.attention = attention
-        return mixed
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, attention: SpanAttention) -> Tensor:
+        out = torch.empty_like(query)
+        lse = query.new_empty(query.shape[:2], dtype=torch.float32)
+        tilings = _tilings(query.device, query.dtype, query.shape[2])
+        _launch(span_attention_forward_kernel, tilings.forward, query, key, value, attention.spans, (out, lse))
+        ctx.save_for_backward(query, key, value, out, lse)
+        ctx.attention = attention
+        return out
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
-        query, key, value, mixed, logs = context.saved_tensors
-        _, by_queries, by_keys = _tilings(query.device, query.dtype, query.shape[2])
-        inputs, readers = (query, key, value, context.attention.bounds), context.attention.readers(by_keys.keys)
-        gradient, deltas = gradient.contiguous(), torch.empty_like(logs)
-        grad_query, grad_key, grad_value = (part.new_empty(part.shape) for part in (query, key, value))
-        _launch(_query_gradient, by_queries, None, *inputs, mixed, logs, gradient, deltas, grad_query)
-        num_programs = len(readers) * key.shape[1]
-        _launch(
-            _key_value_gradient, by_keys, num_programs, *inputs, logs, gradient, deltas, readers, grad_key, grad_value
-        )
+    def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:  # type: ignore[override]
+        query, key, value, out, lse = ctx.saved_tensors
+        spans = ctx.attention.spans
+        tilings = _tilings(query.device, query.dtype, query.shape[2])
+        schedule = ctx.attention.key_tile_schedule(tilings.grad_kv.block_n)
+        grad_out = grad_out.contiguous()
+        delta = torch.empty_like(lse)
+        grad_query = query.new_empty(query.shape)
+        grad_key = key.new_empty(key.shape)
+        grad_value = value.new_empty(value.shape)
+
+        buffers = (out, lse, grad_out, delta, grad_query)
+        _launch(span_attention_grad_q_kernel, tilings.grad_q, query, key, value, spans, buffers)
+        kv_buffers = (lse, grad_out, delta, schedule, grad_key, grad_value)
+        num_programs = len(schedule) * key.shape[1]
+        _launch(span_attention_grad_kv_kernel, tilings.grad_kv, query, key, value, spans, kv_buffers, num_programs)
         return grad_query, grad_key, grad_value, None
 
 
 class SpanAttention:
-    """Every query must see at least one key. The backward pass needs one key of the blocks for each query."""
+    """The Triton attention backend, for the spans of one batch.
+
+    Every query must see at least one key. The backward pass needs the keys to end with one row for each query.
+    """
 
     def __init__(self, spans: Spans, num_keys: int) -> None:
-        self.bounds, self.num_keys = torch.stack(spans).flatten(1), num_keys
+        self.spans = torch.stack(spans).flatten(1)  # [4, Q]
+        self.num_keys = num_keys
         self.block_size = spans.own_end.shape[1]
-        self._readers: Tensor | None = None
+        self._schedule: Tensor | None = None
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return _Attend.apply(query.contiguous(), key, value, self)
+        return _SpanAttentionFunction.apply(query.contiguous(), key, value, self)
 
-    def readers(self, tile: int) -> Tensor:
-        """For each tile of keys, busiest first: its start and end, which range holds it, and the queries to visit."""
-        if self._readers is None:
-            num_context, parts = self.num_keys - self.bounds.shape[1], []
-            for which, (start, end) in enumerate(((0, num_context), (num_context, self.num_keys))):
-                firsts = torch.arange(start, end, tile, dtype=torch.int32, device=self.bounds.device)
-                ends = (firsts + tile).clamp(max=end)
-                # Blocks before the first that ends after a tile's start cannot see it; likewise from the far side.
-                starts, stops = self.bounds[2 * which : 2 * which + 2].unflatten(1, (-1, self.block_size))
-                latest_end = stops.amax(1).cummax(0).values
-                earliest_start = starts.amin(1).flip(0).cummin(0).values.flip(0)
-                first_block = torch.searchsorted(latest_end, firsts, right=True, out_int32=True)
-                end_block = torch.searchsorted(earliest_start, ends, out_int32=True).maximum(first_block)
-                first_query, end_query = first_block * self.block_size, end_block * self.block_size
-                parts.append(torch.stack([firsts, ends, torch.full_like(firsts, which), first_query, end_query], 1))
-            table = torch.cat(parts)
-            self._readers = table[(table[:, 3] - table[:, 4]).argsort()]
-        return self._readers
+    def key_tile_schedule(self, block_n: int) -> Tensor:
+        """Return the work of the grad_k and grad_v kernel, [key tiles, 5] int32, with the busiest tiles first.
+
+        A row holds a tile's first key and its end, which span holds it (0 for the context, 1 for the blocks), and the
+        first query that may see it and the end of those. It is built once, for all layers, which share `block_n`.
+        """
+        if self._schedule is None:
+            num_context = self.num_keys - self.spans.shape[1]
+            context_tiles = self._schedule_span(0, 0, num_context, block_n)
+            own_tiles = self._schedule_span(1, num_context, self.num_keys, block_n)
+            schedule = torch.cat([context_tiles, own_tiles])
+            query_start = schedule[:, 3]
+            query_end = schedule[:, 4]
+            self._schedule = schedule[(query_start - query_end).argsort()]
+        return self._schedule
+
+    def _schedule_span(self, span_index: int, key_start: int, key_end: int, block_n: int) -> Tensor:
+        """Return the schedule's rows for the keys from `key_start` to `key_end`, which only this span can hold."""
+        tile_starts = torch.arange(key_start, key_end, block_n, dtype=torch.int32, device=self.spans.device)
+        tile_ends = (tile_starts + block_n).clamp(max=key_end)
+        span_starts = self.spans[2 * span_index].view(-1, self.block_size)  # [A, B]
+        span_ends = self.spans[2 * span_index + 1].view(-1, self.block_size)
+
+        # Blocks before the first whose span ends after a tile's start cannot see the tile. Nor can those after the last
+        # whose span starts before its end. A running max and min make the bounds sorted, for a binary search.
+        max_end_so_far = span_ends.amax(1).cummax(0).values
+        min_start_from_here = span_starts.amin(1).flip(0).cummin(0).values.flip(0)
+        first_block = torch.searchsorted(max_end_so_far, tile_starts, right=True, out_int32=True)
+        end_block = torch.searchsorted(min_start_from_here, tile_ends, out_int32=True).maximum(first_block)
+
+        span_indices = torch.full_like(tile_starts, span_index)
+        query_start = first_block * self.block_size
+        query_end = end_block * self.block_size
+        return torch.stack([tile_starts, tile_ends, span_indices, query_start, query_end], 1)
