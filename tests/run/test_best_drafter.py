@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 
-import pytest
 import torch
 
 from draftline.formats import zlab
@@ -126,13 +125,13 @@ def test_a_kill_before_any_rename_of_an_export_leaves_a_whole_drafter(tmp_path, 
     assert not paths.kept.exists() and (paths.drafter / "extra.gguf").exists()
 
 
-@pytest.mark.parametrize("step", [2, 6])
-def test_a_stop_saves_before_it_validates_and_the_next_launch_makes_up_for_it(command, tmp_path, step):
-    """With real validations, which a resumed run must repeat exactly."""
+def test_a_stop_saves_before_it_validates_and_the_next_launch_makes_up_for_it(command, tmp_path):
+    """With real validations, which a resumed run must repeat exactly. The second stop is in the last step."""
     assert command(tmp_path / "whole", "--validate-every=2", lengths=None) == 0
-    assert command(tmp_path / "run", "--validate-every=2", lengths=None, stop_at=step) == STOPPED
-    assert "validation_loss" not in read_metrics(tmp_path / "run")[-1]
-    assert (tmp_path / f"run/checkpoints/step-{step:08}").exists()
+    for step in (2, 6):
+        assert command(tmp_path / "run", "--validate-every=2", lengths=None, stop_at=step) == STOPPED
+        assert "validation_loss" not in read_metrics(tmp_path / "run")[-1]
+        assert (tmp_path / f"run/checkpoints/step-{step:08}").exists()
     assert command(tmp_path / "run", "--validate-every=2", lengths=None) == 0
     for key in ("loss", "validation_loss"):
         found, wanted = ([row.get(key) for row in read_metrics(tmp_path / name)] for name in ("run", "whole"))

@@ -157,6 +157,23 @@ def test_a_refused_resume_changes_nothing(command, stopped, tmp_path, fault):
     assert contents(stopped) == before
 
 
+def test_a_damaged_store_is_made_again(command, stopped, originals):
+    (tokens,) = stopped.glob("documents/*/tokens.bin")
+    tokens.write_bytes(bytes(tokens.stat().st_size))
+    assert command(stopped) == 0
+    assert read_losses(stopped) == read_losses(originals / "finished")
+
+
+def test_a_lost_store_that_cannot_be_made_again_is_named_as_the_cause(first_format, tmp_path, capsys):
+    (tokens,) = first_format.glob("documents/*/tokens.bin")
+    tokens.write_bytes(b"")
+    tiny.write_jsonl(tmp_path / "chat.jsonl", tiny.conversations(20, seed=1))
+    before = contents(first_format)
+    assert launch("--config=run/config.toml") == 2
+    assert "its own documents are missing or damaged" in capsys.readouterr().err
+    assert contents(first_format) == before
+
+
 @pytest.mark.parametrize(
     ("node_sizes", "odd_node", "hashed", "named"),
     [([5], None, [], None), ([1, 2, 2], None, [0, 3], None), ([1, 2, 2], 2, [0, 3], "drafter rank 3")],

@@ -100,8 +100,8 @@ def resolve_job(config: TrainConfig, source: Source, layout: Layout, on_gpu: boo
     earlier_stores = ownership.find_stores(folder)
     try:
         prepared = gather_documents(config, source, recipe.max_length, folder)
-        if earlier and prepared.digest != earlier.data:
-            raise resume.refusal(folder, f"--data gives other documents than {', '.join(earlier.data_names)} gave")
+        if earlier:
+            resume.check_documents(folder, earlier, prepared.digest)
         documents = Documents(prepared.folder)
         recipe = fit_documents(recipe, documents, may_shrink=not (earlier or on_gpu or config.token_budget))
         recipe = replace(recipe, batches_per_step=recipe.batches_per_step or layout.num_drafters)

@@ -9,6 +9,7 @@ import os
 import re
 from pathlib import Path
 
+from draftline.data.store import FILE_NAMES
 from draftline.errors import InputError
 from draftline.run.identity import find_identity, read_identity
 from draftline.run.paths import RunPaths
@@ -16,7 +17,7 @@ from draftline.system.files import SCRATCH_SUFFIX, is_plain_file, is_plain_folde
 
 # The first release assembled folders under `.partial`, and put aside those that it replaced as `.old.partial`.
 _STORE_NAME = re.compile(r"[0-9a-f]{24}((\.old)?\.partial)?")
-_STORE_FILE = re.compile(r"(tokens|supervised|lengths|records|sources)\.bin|index\.json(\.partial)?")
+_STORE_FILE = re.compile("|".join(map(re.escape, [*FILE_NAMES, "index.json.partial"])))
 _LOG_NAME = re.compile(r"rank-\d+\.log")
 _LOG_OPENING = re.compile(rb"rank \d+, process \d+")
 _LOG_OPENING_BYTES = 1 << 16

@@ -1,6 +1,9 @@
 """The checks that a launch continues the very run that its folder holds."""
 
+from contextlib import suppress
+
 from draftline.config import TrainConfig, flag
+from draftline.data import store
 from draftline.drafter.spec import design
 from draftline.errors import InputError
 from draftline.formats.zlab import from_config
@@ -43,6 +46,28 @@ def check_options(paths: RunPaths, recipe: Recipe, config: TrainConfig) -> None:
             changes.append(f"{flag(name)} was {getattr(recipe, name)} and is {value}")
     if changes:
         raise refusal(paths, ", ".join(changes))
+
+
+def check_documents(paths: RunPaths, earlier: Identity, digest: str) -> None:
+    """Refuse documents that are not those that the run has trained on."""
+    if digest == earlier.data:
+        return
+    difference = f"--data gives other documents than {', '.join(earlier.data_names)} gave"
+    if _has_sound_store(paths, earlier.data):
+        raise refusal(paths, difference)
+    # The data may well be the same: a later release can read it by other rules.
+    raise InputError(
+        f"Cannot resume the run in {paths.path}: its own documents are missing or damaged, and {difference}. "
+        f"Restore {paths.documents}, or start a new run with another --out and --init-from {paths.drafter}."
+    )
+
+
+def _has_sound_store(paths: RunPaths, digest: str) -> bool:
+    for folder in paths.documents.glob("*"):
+        with suppress(store.DamagedStore):
+            if store.verify(folder)["content"] == digest:
+                return True
+    return False
 
 
 def check_target(paths: RunPaths, earlier: Identity, source: Source) -> None:
