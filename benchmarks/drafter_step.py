@@ -21,9 +21,9 @@ from benchmarks.measuring import DEVICE, milliseconds, now, peak_gib, profile, r
 from benchmarks.peers import PEERS
 from benchmarks.workloads import WORKLOADS, Workload
 from draftline.distributed.group import RankGroup
+from draftline.drafter.arch.dflash2 import DFlash2
 from draftline.drafter.initial_weights import initial_weights
 from draftline.drafter.model import Drafter
-from draftline.drafter.spec import Dflash2
 from draftline.forecast.costs import DrafterCost
 from draftline.forecast.measure import measure_device
 from draftline.forecast.memory import StepShape
@@ -33,19 +33,21 @@ from draftline.train.optimizer import Optimizer
 from draftline.train.step import Step, StepOptions
 
 _ON_GPU = DEVICE.type == "cuda"
-_MAIN, _SMALL = (WORKLOADS[name if _ON_GPU else "tiny"] for name in ("D", "Q"))
-_OTHERS = {"D as DFlash2": replace(_MAIN, spec=replace(_MAIN.spec, dflash2=Dflash2())), "Q": _SMALL}
+_MAIN = WORKLOADS["D" if _ON_GPU else "tiny"]
+_SMALL = WORKLOADS["Q" if _ON_GPU else "tiny"]
+_OTHERS = {"D as DFlash2": replace(_MAIN, spec=replace(_MAIN.spec, architecture=DFlash2())), "Q": _SMALL}
 
 
 class Ours:
     """What `train` builds, on random weights and features."""
 
     def __init__(self, workload: Workload, precision: str, optimizer: str = "adamw") -> None:
-        self.fp8, spec = precision == "fp8", workload.spec
-        table = (
-            torch.empty(spec.vocab_size, spec.hidden_size, device=DEVICE, dtype=torch.bfloat16).normal_(std=0.02).cpu()
-        )
-        self.shared_weights, self.drafter = SharedWeights(table, table), Drafter(spec, DEVICE, torch.bfloat16)
+        self.fp8 = precision == "fp8"
+        spec = workload.spec
+        table = torch.empty(spec.vocab_size, spec.hidden_size, device=DEVICE, dtype=torch.bfloat16)
+        table = table.normal_(std=0.02).cpu()
+        self.shared_weights = SharedWeights(table, table)
+        self.drafter = Drafter(spec, DEVICE, torch.bfloat16)
         self.optimizer = Optimizer(self.drafter, RankGroup(), optimizer)
         self.optimizer.start(initial_weights(self.optimizer.own_shapes(), table, seed=0))
         self.build(workload)
@@ -54,9 +56,15 @@ class Ours:
         self.batch = workload.batch()
         vars(self).pop("step", None)
         start_afresh()
-        sizes = len(self.batch.tokens), len(self.batch.anchors), workload.length
-        options = {"attention": "triton" if _ON_GPU else "sdpa", "fp8": self.fp8, **options}
-        self.step = Step(self.drafter, self.shared_weights, self.optimizer.gradients, StepOptions(*sizes, **options))
+        step_options = StepOptions(
+            token_budget=len(self.batch.tokens),
+            num_anchors=len(self.batch.anchors),
+            longest_document=workload.length,
+            attention="triton" if _ON_GPU else "sdpa",
+            fp8=self.fp8,
+            **options,
+        )
+        self.step = Step(self.drafter, self.shared_weights, self.optimizer.gradients, step_options)
         self.step.features.normal_()
 
     def forward_backward(self) -> None:
@@ -76,6 +84,7 @@ class Ours:
         return {"forward_backward_ms": times[0], "update_ms": times[1], "peak_gib": peak_gib(), "loss": self.loss}
 
     def study(self, workload: Workload) -> dict[str, Any]:
+        """Time and profile the step, then time it without its CUDA graph and in eager mode."""
         figures: dict[str, Any] = self.time()
         figures["tflops"] = workload.tflop() / figures["forward_backward_ms"] * 1000
         figures["profile_ms"] = profile(self.forward_backward)
@@ -88,13 +97,17 @@ class Ours:
 
 
 def measure_side(side: str, began: float) -> dict[str, Any]:
+    """Measure a peer, or our step in the precision `side`, in a process that was started at the time `began`."""
     if side in PEERS:
         halves = PEERS[side](_MAIN)
         start_afresh()
         forward_backward, update = milliseconds(*halves)
         return {"forward_backward_ms": forward_backward, "update_ms": update, "peak_gib": peak_gib()}
-    imported, ours = time.time(), Ours(_MAIN, side)
-    ours.forward_backward(), ours.update(), now()
+    imported = time.time()
+    ours = Ours(_MAIN, side)
+    ours.forward_backward()
+    ours.update()
+    now()  # waits for the device
     figures: dict[str, Any] = {
         "first_step_s": round(time.time() - began, 1),
         "of_which_imports_s": round(imported - began, 1),
@@ -119,6 +132,7 @@ def measure_side(side: str, began: float) -> dict[str, Any]:
 
 
 def run_side(side: str, limit: float, **environment: str) -> dict[str, Any]:
+    """Run `measure_side` in a child process, for at most `limit` seconds."""
     command = [sys.executable, "-m", "benchmarks.drafter_step", "--side", side, "--began", str(time.time())]
     with subprocess.Popen(command, env=os.environ | environment, stdout=subprocess.PIPE, process_group=0) as process:
         try:
@@ -132,11 +146,12 @@ def run_side(side: str, limit: float, **environment: str) -> dict[str, Any]:
     return json.loads(output.splitlines()[-1])
 
 
-def forecast(workload: Workload, precision: str, card: DeviceSpec, measured: dict[str, Any]) -> dict[str, float]:
+def forecast(workload: Workload, precision: str, device: DeviceSpec, measured: dict[str, Any]) -> dict[str, float]:
     """What `plan` expects of the same step, and that over what was measured."""
     num_anchors = workload.num_documents * workload.anchors
     shape = StepShape(workload.spec, workload.num_documents * workload.length, num_anchors, precision)
-    cost, memory_plan = DrafterCost(shape, "adamw", card), shape.choose_memory_plan(None, None)
+    cost = DrafterCost(shape, "adamw", device)
+    memory_plan = shape.choose_memory_plan(None, None)
     step_ms = 1000 * (cost.batch_seconds(memory_plan, num_anchors, workload.length / 2) + cost.update_seconds(1))
     gib = (cost.resident_bytes(1) + shape.activation_bytes(memory_plan)) / 2**30
     return {
@@ -145,6 +160,11 @@ def forecast(workload: Workload, precision: str, card: DeviceSpec, measured: dic
         "time_ratio": round(step_ms / (measured["forward_backward_ms"] + measured["update_ms"]), 2),
         "memory_ratio": measured["peak_gib"] and round(gib / measured["peak_gib"], 2),
     }
+
+
+def speedups(ours: dict[str, Any], peer: dict[str, Any]) -> dict[str, float]:
+    """The peer's time over ours, for each half of a step."""
+    return {half: round(peer[f"{half}_ms"] / ours[f"{half}_ms"], 2) for half in ("forward_backward", "update")}
 
 
 def main() -> None:
@@ -159,8 +179,8 @@ def main() -> None:
         print(json.dumps(measure_side(arguments.side, arguments.began)))
         return
 
-    card = measure_device(DEVICE)
-    results: dict[str, Any] = {"ceiling_tflops": card.tflops, "bandwidth_gb_s": round(card.bandwidth / 1e9)}
+    device = measure_device(DEVICE)
+    results: dict[str, Any] = {"ceiling_tflops": device.tflops, "bandwidth_gb_s": round(device.bandwidth / 1e9)}
     print(results, file=sys.stderr, flush=True)
     start_afresh()
     results |= {peer: run_side(peer, arguments.limit) for peer in arguments.peers}
@@ -172,13 +192,14 @@ def main() -> None:
         ours = results[precision]
         if "failed" in ours:
             continue
-        for name, workload in ({"D": _MAIN} | _OTHERS).items() if precision in card.tflops else ():
-            figures = ours[name]
-            figures["share_of_ceiling"] = round(figures["tflops"] / card.tflops[precision], 3)
-            figures["forecast"] = forecast(workload, precision, card, figures)
-        for peer in (peer for peer in arguments.peers if "failed" not in results[peer]):
-            halves = ("forward_backward", "update")
-            ours[f"times_{peer}"] = {h: round(results[peer][f"{h}_ms"] / ours["D"][f"{h}_ms"], 2) for h in halves}
+        if precision in device.tflops:
+            for name, workload in ({"D": _MAIN} | _OTHERS).items():
+                figures = ours[name]
+                figures["share_of_ceiling"] = round(figures["tflops"] / device.tflops[precision], 3)
+                figures["forecast"] = forecast(workload, precision, device, figures)
+        for peer in arguments.peers:
+            if "failed" not in results[peer]:
+                ours[f"times_{peer}"] = speedups(ours["D"], results[peer])
     report(results, arguments.json)
 
 

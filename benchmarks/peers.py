@@ -37,7 +37,8 @@ def _prepare(workload: Workload, attention: str) -> tuple[Qwen3Config, torch.Ten
     _stand_in_for("hs_connectors")
     _stand_in_for("yunchang", "globals", "comm", "kernels")
     _stand_in_for("openai", "types", "types.chat", "types.completion")
-    spec, shape = workload.spec, (workload.num_documents, workload.length)
+    spec = workload.spec
+    shape = (workload.num_documents, workload.length)
     config = Qwen3Config(
         hidden_size=spec.hidden_size,
         intermediate_size=spec.intermediate_size,
@@ -62,7 +63,8 @@ def _specforge(config: Qwen3Config, spec: DrafterSpec, head: Any, embedding: Any
     from specforge.modeling.draft.dflash_kernels import load_liger_dflash_kernels
     from specforge.optimizer import BF16Optimizer
 
-    config.block_size, config.num_target_layers = spec.block_size, spec.num_target_layers
+    config.block_size = spec.block_size
+    config.num_target_layers = spec.num_target_layers
     config.dflash_config = {"mask_token_id": spec.mask_token, "target_layer_ids": list(spec.taps)}
     with DEVICE:
         drafter = DFlashDraftModel(config, load_liger_dflash_kernels() if _ON_GPU else None)
@@ -73,7 +75,8 @@ def _specforge(config: Qwen3Config, spec: DrafterSpec, head: Any, embedding: Any
 
 
 def specforge(workload: Workload) -> Halves:
-    spec, (config, tokens, features) = workload.spec, _prepare(workload, "flex_attention")
+    spec = workload.spec
+    config, tokens, features = _prepare(workload, "flex_attention")
     frozen = {"device": DEVICE, "dtype": torch.bfloat16}
     head = torch.nn.Linear(spec.hidden_size, spec.vocab_size, bias=False, **frozen).requires_grad_(False)
     embedding = torch.nn.Embedding(spec.vocab_size, spec.hidden_size, **frozen).requires_grad_(False)
@@ -83,7 +86,8 @@ def specforge(workload: Workload) -> Halves:
 
 
 def speculators(workload: Workload) -> Halves:
-    spec, (config, tokens, features) = workload.spec, _prepare(workload, "simple_flex_attention")
+    spec = workload.spec
+    config, tokens, features = _prepare(workload, "simple_flex_attention")
     from speculators.losses import resolve_loss_config
     from speculators.models.dflash import DFlashSpeculatorConfig
     from speculators.models.dflash.core import DFlashDraftModel
@@ -100,11 +104,9 @@ def speculators(workload: Workload) -> Halves:
     for table in (model.embed_tokens, model.lm_head, model.verifier_lm_head):
         table.weight.data = table.weight.data.bfloat16().normal_(std=0.02)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer, tokens, features = (
-        torch.optim.AdamW(trained, 1e-5, fused=_ON_GPU),
-        tokens.view(1, -1),
-        features.flatten(0, 1)[None],
-    )
+    optimizer = torch.optim.AdamW(trained, 1e-5, fused=_ON_GPU)
+    tokens = tokens.view(1, -1)
+    features = features.flatten(0, 1)[None]
     documents = torch.arange(tokens.numel(), device=DEVICE)[None] // workload.length
     inputs = features, tokens, torch.ones_like(tokens).float(), features[..., : spec.hidden_size].clone(), documents
     loss = resolve_loss_config("ce", "fused" if _ON_GPU else "eager")
@@ -125,28 +127,39 @@ def speculators(workload: Workload) -> Halves:
 PEERS = {"specforge": specforge, "speculators": speculators}
 
 
+def _padded_documents(tokenizer: Any, rows: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The tokens [documents, 384] of one-turn conversations and the mask of their answers, on the device."""
+    tokens, supervised = torch.zeros(2, len(rows), 384, dtype=torch.int64)
+    questions = [row["messages"][:1] for row in rows]
+    prompts = tokenizer.apply_chat_template(questions, add_generation_prompt=True)["input_ids"]
+    answers = tokenizer([row["messages"][1]["content"] for row in rows], add_special_tokens=False)["input_ids"]
+    for number, (row, prompt, answer) in enumerate(zip(rows, prompts, answers, strict=True)):
+        document = prompt + answer
+        if row["finish_reason"] == "stop":
+            document.append(tokenizer.eos_token_id)
+        document = document[:384]
+        tokens[number, : len(document)] = torch.tensor(document)
+        supervised[number, len(prompt) : len(document)] = 1
+    return tokens.to(DEVICE), supervised.to(DEVICE).float()
+
+
 def train_specforge(source: Source, rows: list[Any], steps: int, out: Path) -> Iterator[tuple[Path, dict[str, float]]]:
     """Workload Q with the DFlash paper's settings, fed by transformers. Yields five snapshots, with the clock stopped.
 
     Documents are padded to 384 tokens, 16 to a step, and already on the device.
     """
     torch.manual_seed(0)
-    workload, tokenizer, began = WORKLOADS["Q"], source.tokenizer, now()
+    workload = WORKLOADS["Q"]
+    began = now()
     spec = replace(workload.spec, taps=(1, 8, 14, 20, 27), num_target_layers=30, mask_token=16)
     config = _prepare(replace(workload, spec=spec), "flex_attention")[0]
-    config.rope_parameters, config.rms_norm_eps = {"rope_type": "default", "rope_theta": 1e5}, 1e-5
+    config.rope_parameters = {"rope_type": "default", "rope_theta": 1e5}
+    config.rms_norm_eps = 1e-5
     target = load_model(source, DEVICE, torch.bfloat16)
     drafter, model, optimizer = _specforge(config, spec, target.lm_head, target.model.embed_tokens, workload.anchors)
     optimizer = optimizer(drafter, 6e-4, max_grad_norm=1.0, total_steps=steps, warmup_ratio=0.04)
-    tokens, supervised = torch.zeros(2, len(rows), 384, dtype=torch.int64)
-    openings = tokenizer.apply_chat_template([row["messages"][:1] for row in rows], add_generation_prompt=True)[
-        "input_ids"
-    ]
-    answers = tokenizer([row["messages"][1]["content"] for row in rows], add_special_tokens=False)["input_ids"]
-    for number, (row, prompt, answer) in enumerate(zip(rows, openings, answers, strict=True)):
-        document = (prompt + answer + [tokenizer.eos_token_id] * (row["finish_reason"] == "stop"))[:384]
-        tokens[number, : len(document)], supervised[number, len(prompt) : len(document)] = torch.tensor(document), 1
-    tokens, supervised, size = tokens.to(DEVICE), supervised.to(DEVICE).float(), 16 if _ON_GPU else 1
+    tokens, supervised = _padded_documents(source.tokenizer, rows)
+    size = 16 if _ON_GPU else 1
     order = torch.cat([torch.randperm(len(rows), device=DEVICE) for _ in range(steps * size // len(rows) + 1)])
     training = warm_up = 0.0
     for step, chosen in enumerate(order.split(size)[:steps], 1):
@@ -155,7 +168,8 @@ def train_specforge(source: Source, rows: list[Any], steps: int, out: Path) -> I
         model(tokens[chosen], torch.cat([states[tap + 1] for tap in spec.taps], 2), supervised[chosen])[0].backward()
         optimizer.step()
         if step == min(5, steps - 1):
-            warm_up, began = now() - began, now()
+            warm_up = now() - began
+            began = now()
         if step % -(-steps // 5) == 0 or step == steps:
             training += now() - began
             drafter.save_pretrained(out / str(step))

@@ -1,6 +1,6 @@
-"""Acceptance length against training time on workload Q, for SpecForge and for recipes of ours, on one card.
+"""Acceptance length against training time on workload Q, for SpecForge and for recipes of ours, on one GPU.
 
-Every drafter is scored by walking the target's greedy answers to the prompts, as validation does. `benchmarks.score`
+Every drafter is scored teacher-forced on the target's greedy answers, as validation does. `benchmarks.score`
 decodes with the `dflash` package instead. A run is NAME=FLAGS, for example 'short=--steps 450 --loss kl'.
 """
 
@@ -37,39 +37,38 @@ from draftline.train.roles import play_role
 from draftline.train.step import Step, StepOptions
 
 _ON_GPU = DEVICE.type == "cuda"
-_PRECISION, _ANCHORS, _ATTENTION = ("bf16", 1024, "triton") if _ON_GPU else ("fp32", 64, "sdpa")
+_PRECISION = "bf16" if _ON_GPU else "fp32"
+_ANCHORS = 1024 if _ON_GPU else 64
+_ATTENTION = "triton" if _ON_GPU else "sdpa"
 _DTYPE = DTYPES[_PRECISION]
 
 
 def prompt_tokens(source: Source, text: str) -> list[int]:
-    return source.tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)[
-        "input_ids"
-    ]
+    messages = [{"role": "user", "content": text}]
+    return source.tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
 
 class Judge:
     """Holds the target's answers, of at most 128 tokens, and their features."""
 
     def __init__(self, source: Source, prompts: Path) -> None:
-        self.source, self.shared_weights, stop = (
-            source,
-            Weights(source).read_shared(_DTYPE),
-            source.tokenizer.eos_token_id,
-        )
+        self.source = source
+        self.shared_weights = Weights(source).read_shared(_DTYPE)
+        stop = source.tokenizer.eos_token_id
         rows = [prompt_tokens(source, json.loads(line)["prompt"]) for line in prompts.read_text().splitlines()]
         padded = source.tokenizer.pad({"input_ids": rows}, padding_side="left", return_tensors="pt").to(DEVICE)
         answers = load_model(source, DEVICE, torch.float32).generate(**padded, max_new_tokens=128, do_sample=False)
         documents = []
         for prompt, answer in zip(rows, answers[:, padded["input_ids"].shape[1] :].tolist(), strict=True):
-            tokens = np.array(prompt + (answer[: answer.index(stop) + 1] if stop in answer else answer))
+            if stop in answer:
+                answer = answer[: answer.index(stop) + 1]
+            tokens = np.array(prompt + answer)
             documents.append((tokens, np.arange(len(tokens)) >= len(prompt)))
         self.longest = max(len(tokens) for tokens, _ in documents)
         parts = [documents[first::4] for first in range(4)]
         self.budget = max(sum(len(tokens) for tokens, _ in part) for part in parts)
-        self.batches, self.probe = (
-            [assemble(part, self.budget) for part in parts],
-            assemble(documents[:2], 2 * self.longest),
-        )
+        self.batches = [assemble(part, self.budget) for part in parts]
+        self.probe = assemble(documents[:2], 2 * self.longest)
         self.features = self.compute_features(_PRECISION)
 
     def compute_features(self, precision: str) -> torch.Tensor:
@@ -87,12 +86,15 @@ class Judge:
     def __call__(self, folder: Path) -> dict[str, float]:
         drafter = zlab.load(str(folder), DEVICE, _DTYPE)
         options = StepOptions(self.budget, _ANCHORS, self.longest, _ATTENTION, eager=True)
-        step, counts = Step(drafter, self.shared_weights, {}, options), []
+        step = Step(drafter, self.shared_weights, {}, options)
+        lengths = []
         for batch, features in zip(self.batches, self.features, strict=True):
             step.features.copy_(features.flatten(1))
-            counts.append((len(batch.anchors), len(teacher_forced_rounds(batch.anchors, step.validate(batch)).lengths)))
-        tokens, rounds = np.sum(counts, 0).tolist()
-        return {"every_fourth_prompt": round(counts[0][0] / counts[0][1], 3), "all_prompts": round(tokens / rounds, 3)}
+            lengths.append(teacher_forced_rounds(batch.anchors, step.validate(batch)).lengths)
+        return {
+            "every_fourth_prompt": round(float(lengths[0].mean()), 3),
+            "all_prompts": round(float(np.concatenate(lengths).mean()), 3),
+        }
 
 
 def run_ours(source: Source, flags: list[str]) -> dict[str, Any]:
@@ -105,7 +107,8 @@ def run_ours(source: Source, flags: list[str]) -> dict[str, Any]:
         )
         began = now()
         play_role(job, Network(), lambda row, is_saved: None)
-    total, rows = now() - began, folder.read_metrics()
+    total = now() - began
+    rows = folder.read_metrics()
     training = sum(row["seconds"] for row in rows[1:-1]) * len(rows) / (len(rows) - 2)
     return {
         "steps": len(rows),

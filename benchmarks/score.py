@@ -26,23 +26,16 @@ def main() -> None:
     arguments = parser.parse_args()
     dflash.model._cuda_time = time.perf_counter  # it counts rounds only while it keeps time, and that needs a GPU
     source = Source.open(TargetOptions(target=arguments.target))
-    kind = getattr(dflash.model, json.loads((arguments.drafter / "config.json").read_text())["architectures"][0])
-    drafter, target = (
-        kind.from_pretrained(arguments.drafter, dtype=torch.float32),
-        load_model(source, DEVICE, torch.float32),
-    )
+    class_name = json.loads((arguments.drafter / "config.json").read_text())["architectures"][0]
+    drafter = getattr(dflash.model, class_name).from_pretrained(arguments.drafter, dtype=torch.float32).to(DEVICE)
+    target = load_model(source, DEVICE, torch.float32)
     rounds = []
     for line in arguments.prompts.read_text().splitlines():
         prompt = torch.tensor([prompt_tokens(source, json.loads(line)["prompt"])], device=DEVICE)
-        answer = dflash.model.dflash_generate(
-            drafter.to(DEVICE), target, prompt, 128, [*source.stop_tokens], return_stats=True
-        )
+        answer = dflash.model.dflash_generate(drafter, target, prompt, 128, [*source.stop_tokens], return_stats=True)
         rounds += answer.acceptance_lengths
-    print(
-        json.dumps(
-            {"acceptance_length": round(sum(rounds) / len(rounds), 3), "tokens": sum(rounds), "rounds": len(rounds)}
-        )
-    )
+    figures = {"acceptance_length": round(sum(rounds) / len(rounds), 3), "tokens": sum(rounds), "rounds": len(rounds)}
+    print(json.dumps(figures))
 
 
 if __name__ == "__main__":

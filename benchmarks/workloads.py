@@ -11,6 +11,8 @@ from draftline.drafter.spec import AttentionPattern, DrafterSpec
 
 @dataclass(frozen=True)
 class Workload:
+    """A drafter, and a batch of documents of equal length."""
+
     spec: DrafterSpec
     num_documents: int
     length: int
@@ -25,13 +27,13 @@ class Workload:
         return replace(batch, anchors=np.concatenate(anchors))
 
     def tflop(self) -> float:
-        """Of the matrix products in a plain forward and backward pass, attention aside. What we skip still counts."""
-        spec, num_layers = self.spec, len(self.spec.patterns)
-        queries, keys, _ = spec.qkv_sizes
-        slot = 6 * num_layers * (2 * queries + 2 * keys + 3 * spec.intermediate_size)
-        block = spec.block_size * slot + (spec.block_size - 1) * 4 * spec.vocab_size
-        token = 4 * spec.feature_size + 6 * num_layers * 2 * keys
-        return self.num_documents * spec.hidden_size * (self.anchors * block + self.length * token) / 1e12
+        """Count the matmuls of a plain forward and backward pass, attention aside. What we skip still counts."""
+        spec = self.spec
+        num_layers = len(spec.patterns)
+        per_slot = 6 * num_layers * (2 * spec.query_size + 2 * spec.key_size + 3 * spec.intermediate_size)
+        per_block = spec.block_size * per_slot + spec.num_drafts * 4 * spec.vocab_size
+        per_token = 4 * spec.feature_size + 6 * num_layers * 2 * spec.key_size
+        return self.num_documents * spec.hidden_size * (self.anchors * per_block + self.length * per_token) / 1e12
 
 
 _FLAGSHIP = DrafterSpec(
@@ -60,13 +62,30 @@ WORKLOADS = {
     "tiny": Workload(replace(_FLAGSHIP, **_TINY, vocab_size=512), 1, 128, 16),
 }
 
+_FLAGSHIP_TARGET = {
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 48,
+    "vocab_size": 248320,
+}
+_TINY_TARGET = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 8,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "vocab_size": 512,
+}
+
 
 def target_config(tiny: bool) -> Qwen3_5TextConfig:
     """Qwen3.6-27B's language model, or a small one of the same make."""
-    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-    names += ("linear_num_key_heads", "linear_num_value_heads", "vocab_size")
-    sizes = (64, 128, 8, 2, 1, 1, 2, 512) if tiny else (5120, 17408, 64, 24, 4, 16, 48, 248320)
     rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10]}
-    return Qwen3_5TextConfig(
-        **dict(zip(names, sizes, strict=True)), head_dim=256, max_position_embeddings=262144, rope_parameters=rope
-    )
+    sizes = _TINY_TARGET if tiny else _FLAGSHIP_TARGET
+    return Qwen3_5TextConfig(**sizes, head_dim=256, max_position_embeddings=262144, rope_parameters=rope)

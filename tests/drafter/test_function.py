@@ -6,8 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from draftline.drafter.arch.dflash import DFlash
+from draftline.drafter.arch.dflash2 import DFlash2
 from draftline.drafter.blocks import make_blocks, slot_positions, visible_spans
-from draftline.drafter.spec import Dflash2
 from draftline.errors import InputError, PreflightError
 from draftline.evaluate.decode import Proposer, Sampler
 from draftline.formats import zlab
@@ -23,7 +24,7 @@ FEATURES = torch.randn(64, 128, generator=torch.Generator().manual_seed(3))
 @torch.no_grad()
 def trained_blocks(drafter, features=FEATURES):
     """[anchors, block size, hidden], all blocks of the batch at once."""
-    spec, blocks = drafter.spec, make_blocks(BATCH, 9, drafter.spec.block_size, EMBEDDING)
+    spec, blocks = drafter.spec, make_blocks(BATCH, 9, drafter.spec.num_drafts, EMBEDDING)
     attends = {
         pattern: PerBlockAttention(visible_spans(blocks.anchors, blocks.positions, 5, 64, pattern), 64 + 45, 30)
         for pattern in spec.patterns
@@ -47,6 +48,7 @@ def assert_equals_dflash(folder, drafter):
     assert not loading["missing_keys"] and not loading["unexpected_keys"]
     assert (tuple(theirs.target_layer_ids), theirs.block_size) == (drafter.spec.taps, drafter.spec.block_size)
     head, proposer, num_reranked = EMBEDDING / 50, Proposer(drafter, EMBEDDING), 0
+    has_selector = isinstance(drafter.spec.architecture, DFlash2)
     proposer.extend(FEATURES[:23])
     for token in range(8):
         embedded = EMBEDDING[[token] + [theirs.mask_token_id] * 4] * drafter.spec.embedding_scale
@@ -55,17 +57,17 @@ def assert_equals_dflash(folder, drafter):
         torch.testing.assert_close(found, wanted[0], atol=1e-4, rtol=0)
         logits = theirs.compute_logits(wanted[0], lambda rows: rows @ EMBEDDING.T)
         torch.testing.assert_close(drafter.logits(found, EMBEDDING), logits, atol=1e-3, rtol=0)
-        if drafter.spec.dflash2:
+        if has_selector:
             drafts = theirs.propose(wanted[:, 1:], torch.tensor([token]), lambda rows: rows @ head.T, 0.0)[0][0]
             assert proposer.propose(token, 5, head, Sampler())[0] == drafts.tolist()
             num_reranked += int((drafts != logits[1:].argmax(1)).sum())
-    assert num_reranked or not drafter.spec.dflash2, "a decoder that ignored the selector would pass too"
+    assert num_reranked or not has_selector, "a decoder that ignored the selector would pass too"
 
 
-@pytest.mark.parametrize("dflash2", [None, Dflash2(3, 8, 12, 6)])
+@pytest.mark.parametrize("architecture", [DFlash(), DFlash2(3, 8, 12, 6)])
 @pytest.mark.parametrize("mode", MODES)
-def test_export_equals_the_dflash_package(tmp_path, mode, dflash2):
-    drafter = make_drafter(make_spec(mode, dflash2=dflash2))
+def test_export_equals_the_dflash_package(tmp_path, mode, architecture):
+    drafter = make_drafter(make_spec(mode, architecture=architecture))
     zlab.export(drafter, tmp_path / "drafter")
     assert_equals_dflash(tmp_path / "drafter", drafter)
 
@@ -77,6 +79,7 @@ def test_export_equals_the_dflash_package(tmp_path, mode, dflash2):
         {"use_sliding_window": False, "layer_types": None, "rope_parameters": None, "rope_theta": 77.0},
         {"rope_parameters": {"rope_type": "yarn", "rope_theta": 90.0, "factor": 4.0}},
         {"dflash_config": {"input_embedding_scale": 3.0, "output_multiplier": 0.5, "final_logit_softcapping": 2.0}},
+        {"rope_scaling": {"type": "linear", "factor": 4.0}},  # added to an export, beside its rope_parameters
         {"attention_bias": True},
     ],
 )
@@ -111,7 +114,7 @@ def test_a_block_sees_only_its_own_document_before_its_anchor(mode):
 def test_labels_are_the_next_tokens_until_the_answer_ends():
     batch = make_batch((9, 6), 16, 99)
     batch.supervised[9:11] = True  # even a supervised token of the next document is no label
-    blocks = make_blocks(batch, 10, 8, EMBEDDING)
+    blocks = make_blocks(batch, 10, 7, EMBEDDING)
     assert blocks.anchors[:8].tolist() == [3, 4, 5, 6, 7, 11, 12, 13]
     assert (blocks.weights > 0).sum(1).tolist() == [5, 4, 3, 2, 1, 3, 2, 1, 0, 0]
     assert blocks.labels[0, :5].tolist() == batch.tokens[4:9].tolist()

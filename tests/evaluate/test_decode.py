@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM
 from draftline.api import evaluate
 from draftline.cli import main
 from draftline.config import EvalConfig, TargetOptions
-from draftline.drafter.spec import Dflash2
+from draftline.drafter.arch.dflash import DFlash
+from draftline.drafter.arch.dflash2 import DFlash2
 from draftline.errors import InputError
 from draftline.evaluate.decode import Sampler, decode
 from draftline.formats import zlab
@@ -17,6 +18,7 @@ from draftline.target.hf.model import load_model
 from draftline.target.hf.reader import Reader
 from draftline.target.source import Source
 from tests import tiny
+from tests.drafter.variants import EverySlot
 from tests.helpers import CPU, error, make_drafter, make_spec
 
 
@@ -54,13 +56,13 @@ def test_verification_gives_the_targets_distribution_in_every_slot():
     assert distance(counts[0], dict(enumerate((draft_logits[0] / 0.7).softmax(0).tolist()))) > 0.2
 
 
-@pytest.mark.parametrize("dflash2", [None, Dflash2(2, 8, 4, 2)])
+@pytest.mark.parametrize("architecture", [DFlash(), DFlash2(2, 8, 4, 2)])
 @torch.no_grad()
-def test_sampled_answers_follow_the_target(tmp_path, dflash2):
+def test_sampled_answers_follow_the_target(tmp_path, architecture):
     shape = {"vocab_size": 3, "pad_token_id": None, "eos_token_id": None, "initializer_range": 0.15}
     model = AutoModelForCausalLM.from_pretrained(tiny.save_target(tmp_path, "qwen3", num_hidden_layers=2, **shape))
     drafter, prompt = (
-        make_drafter(make_spec(taps=(0,), vocab_size=3, mask_token=0, block_size=3, dflash2=dflash2)),
+        make_drafter(make_spec(taps=(0,), vocab_size=3, mask_token=0, block_size=3, architecture=architecture)),
         [1, 2],
     )
     answers = torch.cartesian_prod(*[torch.arange(3)] * 3)
@@ -71,6 +73,14 @@ def test_sampled_answers_follow_the_target(tmp_path, dflash2):
     assert {tuple(sample.rounds) for sample in samples} == {(1, 1), (2,)}  # drafts are both kept and rejected
     counts = Counter(tuple(sample.tokens) for sample in samples)
     assert distance(counts, dict(zip(map(tuple, answers.tolist()), wanted.tolist(), strict=True))) < 0.06
+
+
+@pytest.mark.parametrize(("architecture", "rounds"), [(DFlash(), [5, 5, 3]), (EverySlot(), [6, 6, 1])])
+def test_a_round_can_accept_every_draft_of_its_architecture(target, architecture, rounds):
+    model = load_model(Source.open(TargetOptions(target=target)), CPU, torch.float32)
+    model.get_output_embeddings().weight.data.zero_()  # the drafter shares it, so both always choose token 0
+    drafter = make_drafter(make_spec(architecture=architecture))
+    assert decode(model, drafter, [5, 6], 14, (), Sampler()).rounds == rounds
 
 
 @pytest.fixture

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from draftline.distributed.group import RankGroup
-from draftline.drafter.spec import Dflash2
-from draftline.formats.zlab import stored_tensors
+from draftline.drafter.arch.dflash2 import DFlash2
+from draftline.formats.tensors import stored_tensors
 from draftline.train.optimizer import Optimizer, assign_owners
 from tests.helpers import error, make_drafter, make_spec
 
@@ -19,7 +19,7 @@ def pieces(tensors):
 
 @pytest.mark.parametrize("kind", ["adamw", "muon"])
 def test_updates_equal_pytorchs_optimizers_after_averaging_and_clipping(kind):
-    drafter = make_drafter(make_spec(intermediate_size=83, dflash2=Dflash2(2, 8, 12, 4)))
+    drafter = make_drafter(make_spec(intermediate_size=83, architecture=DFlash2(2, 8, 12, 4)))
     start = {name: value.clone() for name, value in drafter.state_dict().items()}
     optimizer = Optimizer(drafter, RankGroup(), kind)
     optimizer.start(start)

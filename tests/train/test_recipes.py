@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from draftline.api import evaluate, train
 from draftline.config import EvalConfig, TrainConfig
+from draftline.drafter.arch.dflash2 import DFlash2
 from draftline.drafter.spec import AttentionPattern
 from draftline.errors import InputError
 from draftline.evaluate.teacher_forcing import Rounds, teacher_forced_rounds
@@ -27,14 +28,14 @@ def run(target, data, tmp_path):
     return lambda name="run", **changes: train(TrainConfig(**usual | {"out": tmp_path / name} | changes))
 
 
-def test_walking_jumps_over_accepted_drafts_and_restarts_at_each_answer():
+def test_teacher_forcing_jumps_over_accepted_drafts_and_restarts_at_each_answer():
     anchors, accepted = np.array([3, 4, 5, 6, 7, 20, 21]), np.array([2, 0, 0, 0, 1, 2, 1])
     assert [part.tolist() for part in teacher_forced_rounds(anchors, accepted)] == [[3, 6, 7, 20], [3, 1, 1, 2]]
     assert [part.tolist() for part in teacher_forced_rounds(anchors[:0], accepted[:0])] == [[], []]
 
 
 @pytest.mark.parametrize("architecture", ["dflash", "dflash2"])
-def test_a_seeded_run_starts_where_its_seed_ended_and_improves(run, tmp_path, target, architecture):
+def test_a_warm_start_begins_where_its_checkpoint_ended_and_improves(run, tmp_path, target, architecture):
     usual = {"data": tiny.write_jsonl(tmp_path / "more.jsonl", tiny.conversations(600)), "learning_rate": 0.01}
     first = run("first", steps=30, **usual)
     ended = read_metrics(tmp_path / "first")[-1]
@@ -43,7 +44,7 @@ def test_a_seeded_run_starts_where_its_seed_ended_and_improves(run, tmp_path, ta
     assert rows[0]["start_validation_acceptance_length"] == ended["validation_acceptance_length"] > 1
     assert rows[0]["start_validation_accuracy"] == pytest.approx(ended["validation_accuracy"])
     assert rows[-1]["validation_acceptance_length"] > ended["validation_acceptance_length"]
-    assert bool(zlab.read_spec(str(second.drafter)).dflash2) == (architecture == "dflash2")
+    assert zlab.read_spec(str(second.drafter)).architecture.name == architecture
     prompts = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "red cat"}])
     assert evaluate(EvalConfig(target=target, drafter=second.drafter, prompts=prompts, max_new_tokens=20)).lossless
 
@@ -56,7 +57,7 @@ def test_no_weight_of_dflash2_is_stuck_at_its_start(run):
     assert [name for name in still if torch.equal(still[name], moved[name])] == []
 
 
-def test_a_seed_gets_a_lower_rate_and_small_batches_a_lower_one_still(target, data, tmp_path):
+def test_a_warm_start_gets_a_lower_rate_and_small_batches_a_lower_one_still(target, data, tmp_path):
     def rate(**options):
         config = TrainConfig(target=target, data=data, out=tmp_path / "run", token_budget=4096, **options)
         return choose_recipe(config, Source.open(config), on_gpu=True)[0].learning_rate
@@ -68,7 +69,7 @@ def test_a_seed_gets_a_lower_rate_and_small_batches_a_lower_one_still(target, da
     assert rate(init_from=seed, anchors=64, learning_rate=0.01) == 0.01
 
 
-def test_a_seeded_run_learns_alike_on_several_ranks(run, tmp_path):
+def test_a_warm_start_learns_alike_on_several_ranks(run, tmp_path):
     zlab.export(make_drafter(make_spec()), tmp_path / "seed")
     options = {
         "init_from": tmp_path / "seed",
@@ -81,11 +82,12 @@ def test_a_seeded_run_learns_alike_on_several_ranks(run, tmp_path):
     assert read_losses(tmp_path / "split") == pytest.approx(read_losses(tmp_path / "run"), abs=1e-4)
 
 
-def test_a_speculators_drafter_with_a_reduced_vocabulary_seeds(run, tmp_path):
+def test_a_speculators_drafter_with_a_reduced_vocabulary_can_be_started_from(run, tmp_path, target):
     seed, spec = tmp_path / "seed", make_spec(patterns=(AttentionPattern(9, True), AttentionPattern(None, False)))
     zlab.export(make_drafter(spec), seed)
     tensors, inner = load_file(seed / "model.safetensors"), zlab.to_config(spec)
-    save_file(tensors | {"lm_head.weight": torch.ones(8, 64), "d2t": torch.zeros(8).long()}, seed / "model.safetensors")
+    head = load_file(f"{target}/model.safetensors")["model.embed_tokens.weight"]
+    save_file(tensors | {"lm_head.weight": head[:8], "d2t": torch.zeros(8).long()}, seed / "model.safetensors")
     for key in (
         "architectures",
         "dflash_config",
@@ -119,12 +121,13 @@ def test_a_speculators_drafter_with_a_reduced_vocabulary_seeds(run, tmp_path):
         ({"num_target_layers": 6}, "num_target_layers 6"),
         ({"taps": (0, 3)}, "target_layer_ids"),
         ({"patterns": (AttentionPattern(None, True),)}, "--layers is 2"),
+        ({"architecture": DFlash2()}, "DFlash2 drafter, and a DFlash drafter cannot start"),
     ],
 )
-def test_a_seed_that_does_not_fit_is_refused_with_the_field(run, tmp_path, changes, words):
+def test_an_initial_checkpoint_that_does_not_fit_is_refused_with_the_field(run, tmp_path, changes, words):
     zlab.export(make_drafter(make_spec(**changes)), tmp_path / "seed")
     with pytest.raises(InputError, match=words):
-        run(init_from=tmp_path / "seed")
+        run(init_from=tmp_path / "seed", architecture="dflash")
 
 
 def validate_as(monkeypatch, *acceptance_lengths):
@@ -144,9 +147,11 @@ def test_the_best_drafter_is_kept_not_the_last(run, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("last_length", "is_seed"), [(2, True), (4, False)])
-def test_a_run_that_never_beats_its_seed_says_so(run, tmp_path, monkeypatch, caplog, last_length, is_seed):
+def test_a_run_that_never_beats_its_initial_checkpoint_says_so(
+    run, tmp_path, monkeypatch, caplog, last_length, is_seed
+):
     zlab.export(make_drafter(make_spec()), tmp_path / "seed")
     validate_as(monkeypatch, 3, last_length)
     folders = run(init_from=tmp_path / "seed").drafter, tmp_path / "seed"
     assert torch.equal(*(load_file(folder / "model.safetensors")["fc.weight"] for folder in folders)) == is_seed
-    assert ("the export has the seed's weights" in caplog.text) == is_seed
+    assert ("Training did not beat --init-from" in caplog.text) == is_seed

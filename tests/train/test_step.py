@@ -1,13 +1,17 @@
 import pytest
 import torch
 
-from draftline.drafter.spec import AttentionPattern, Dflash2
+from draftline.drafter.arch.dflash import DFlash
+from draftline.drafter.arch.dflash2 import DFlash2
+from draftline.drafter.spec import AttentionPattern
 from draftline.forecast.memory import MemoryPlan, StepShape
 from draftline.kernels.backend import runs_triton
-from tests.helpers import error, make_batch, make_spec, make_step
+from tests.drafter.variants import EverySlot, OnlyConvolutions
+from tests.helpers import CPU, error, make_batch, make_spec, make_step
 
 BATCH = make_batch((30, 7, 24), 64, 11)
-DFLASH2 = Dflash2(2, 16, 8, 100)
+DFLASH2 = DFlash2(2, 16, 8, 100)
+DFLASH2_ALL_CANDIDATES = DFlash2(2, 16, 8, 272)  # so that rounding cannot change which tokens are candidates
 
 
 def outcome(spec, device, batch=BATCH, **options):
@@ -20,14 +24,31 @@ def worst(found, wanted):
     return max(error(found[name], wanted[name]) for name in wanted)
 
 
-@pytest.mark.parametrize(("num_layers", "dflash2"), [(1, None), (3, None), (2, DFLASH2)])
-def test_fused_step_equals_autograd(device, num_layers, dflash2):
+def scale_errors(found, wanted):
+    """How far each gradient's projection on its reference is from 1. Rounding noise is nearly orthogonal to it."""
+    errors = []
+    for name, reference in wanted.items():
+        projection = (found[name].double() * reference).sum() / reference.double().square().sum()
+        errors.append(abs(projection.item() - 1))
+    return torch.tensor(errors)
+
+
+@pytest.mark.parametrize(("num_layers", "architecture"), [(1, DFlash()), (3, DFlash()), (2, DFLASH2)])
+def test_fused_step_equals_autograd(device, num_layers, architecture):
     spec = make_spec(
         patterns=(AttentionPattern(9, True), AttentionPattern(None, False), AttentionPattern(None, True))[:num_layers],
-        dflash2=dflash2,
+        architecture=architecture,
     )
     attention = "triton" if runs_triton(torch.empty(0, device=device)) else "sdpa"
     assert worst(outcome(spec, device, attention=attention), outcome(spec, device, eager=True)) < 1e-4
+
+
+@pytest.mark.parametrize("architecture", [EverySlot(), OnlyConvolutions()])
+def test_the_fused_step_follows_any_architecture(architecture):
+    spec = make_spec(architecture=architecture)
+    assert worst(outcome(spec, CPU), outcome(spec, CPU, eager=True)) < 1e-4
+    fp8 = outcome(spec, CPU, dtype=torch.bfloat16, fp8=True)
+    assert scale_errors(fp8, outcome(spec, CPU, eager=True)).median() < 0.1
 
 
 @pytest.mark.parametrize(
@@ -41,17 +62,17 @@ def test_fused_step_equals_autograd(device, num_layers, dflash2):
     ],
 )
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("dflash2", [None, DFLASH2])
-def test_saving_memory_changes_nothing(options, kind, dflash2):
-    spec, device = make_spec(dflash2=dflash2), torch.device(kind)
+@pytest.mark.parametrize("architecture", [DFlash(), DFLASH2])
+def test_saving_memory_changes_nothing(options, kind, architecture):
+    spec, device = make_spec(architecture=architecture), torch.device(kind)
     assert worst(outcome(spec, device, **options), outcome(spec, device, eager=True)) < 1e-4
 
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("dflash2", "allowed"), [(None, 0.3), (DFLASH2._replace(selector_top_k=272), 0.5)])
-def test_fp8_is_close_and_follows_the_weights(kind, dflash2, allowed):
+@pytest.mark.parametrize(("architecture", "allowed"), [(DFlash(), 0.3), (DFLASH2_ALL_CANDIDATES, 0.5)])
+def test_fp8_is_close_and_follows_the_weights(kind, architecture, allowed):
     """Random convolutions magnify any rounding threefold, bf16's too."""
-    spec, device = make_spec(dflash2=dflash2), torch.device(kind)
+    spec, device = make_spec(architecture=architecture), torch.device(kind)
     steps = [make_step(spec, device, torch.bfloat16, fp8=True), make_step(spec, device, eager=True)]
     for step, _ in steps:
         step.drafter.layers[1].down.weight.data *= -2
@@ -59,6 +80,8 @@ def test_fp8_is_close_and_follows_the_weights(kind, dflash2, allowed):
         step.run(BATCH)
     assert error(steps[0][0].totals[0], steps[1][0].totals[0]) < 0.02
     assert 0.02 < worst(steps[0][1], steps[1][1]) < allowed
+    errors = scale_errors(steps[0][1], steps[1][1])
+    assert errors.median() < 0.1 and errors.max() < 0.6 * allowed
 
 
 def test_batches_add_up_and_one_without_anchors_adds_nothing():
@@ -71,16 +94,16 @@ def test_batches_add_up_and_one_without_anchors_adds_nothing():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("attention", "dflash2", "allowed"),
+    ("attention", "architecture", "allowed"),
     [
-        ("triton", None, 0.05),
-        ("flex", None, 0.05),
-        ("sdpa", None, 0.05),
-        ("triton", DFLASH2._replace(selector_top_k=272), 0.15),
+        ("triton", DFlash(), 0.05),
+        ("flex", DFlash(), 0.05),
+        ("sdpa", DFlash(), 0.05),
+        ("triton", DFLASH2_ALL_CANDIDATES, 0.15),
     ],
 )
-def test_graph_follows_new_batches_without_compiling_or_waiting(attention, dflash2, allowed):
-    spec, device = make_spec(head_dim=64, dflash2=dflash2), torch.device("cuda")
+def test_graph_follows_new_batches_without_compiling_or_waiting(attention, architecture, allowed):
+    spec, device = make_spec(head_dim=64, architecture=architecture), torch.device("cuda")
     sizes = {"token_budget": 512, "num_anchors": 64}
     step, gradients = make_step(spec, device, torch.bfloat16, attention=attention, gradient_checkpointing=True, **sizes)
     reference, wanted = make_step(spec, device, eager=True, **sizes)
@@ -95,6 +118,8 @@ def test_graph_follows_new_batches_without_compiling_or_waiting(attention, dflas
             torch.cuda.set_sync_debug_mode("default")
     assert list(step.graphs) == [(1, True), (1, False)]
     assert error(step.totals[0], reference.totals[0]) < 0.005 and worst(gradients, wanted) < allowed
+    errors = scale_errors(gradients, wanted)
+    assert errors.median() < 0.015 and errors.max() < allowed / 2
 
 
 def test_less_memory_means_smaller_passes_and_only_then_recomputing():

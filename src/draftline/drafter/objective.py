@@ -1,24 +1,28 @@
-"""What training minimises: a loss for each slot, the slots' weights, and the selector's loss if there is one."""
+"""What training minimises: a weighted sum of the drafts' losses, to which the architecture may add terms.
+
+A blocks, N drafts in a block, T token budget, H hidden size. `kernels/softmax.py` has the formulas of the losses.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from draftline.drafter.arch.dflash2 import Selector
-from draftline.drafter.blocks import Blocks
+from draftline.drafter.arch.protocol import LossInputs, SlotWeights
+from draftline.drafter.blocks import Blocks, teacher_indices
 from draftline.drafter.model import Drafter
-from draftline.kernels.head import Head, HeadResult
-from draftline.kernels.linear import accumulate
+from draftline.kernels.head import Head
 from draftline.kernels.rows import Rows, quantise
 from draftline.target.weights import SharedWeights
 
 
 @dataclass(frozen=True)
 class LossOptions:
+    """The values of --loss, --slot-weights and --labels."""
+
     loss: str = "ce"
     slot_weights: str = "decay"
     labels: str = "recorded"
@@ -30,19 +34,26 @@ class LossOptions:
 
 
 class Outcome(NamedTuple):
-    """Of one pass over A blocks."""
+    """The results of one pass."""
 
-    figures: Tensor  # [4] fp32: weighted loss, weight, correct slots, slots
+    figures: Tensor  # [4] fp32 sums: weighted loss, weight, correct drafts, drafts that have a label
     accepted: Tensor  # [A]: how many of a block's drafts are right before the first wrong one
 
 
-def dpace_weights(label_probs: Tensor, counts: Tensor) -> Tensor:
-    """[A, B-1]: a slot matters as much as the accepted length that passes through it, with softened chances."""
-    reach = (0.5 + 0.5 * label_probs).cumprod(1) * counts
-    return reach.flip(1).cumsum(1).flip(1)
+def dpace_weights(label_probs: Tensor, has_label: Tensor) -> Tensor:
+    """D-PACE's weights [A, N]: a draft counts as much as the expected acceptance length that passes through it.
+
+    With q_i the probability of label i, smoothed so that an early miss does not silence the later drafts,
+
+        w_j = Σ_{m >= j} Π_{i <= m} (0.5 + 0.5 q_i)
+    """
+    survival = (0.5 + 0.5 * label_probs).cumprod(1) * has_label
+    return survival.flip(1).cumsum(1).flip(1)
 
 
 class Objective:
+    """Takes the backbone's output for a pass to its loss, and back to that output's gradient."""
+
     def __init__(
         self,
         shared_weights: SharedWeights,
@@ -51,58 +62,75 @@ class Objective:
         options: LossOptions,
         fp8: bool,
     ) -> None:
-        """Of `gradients`, which are by parameter, it adds to those of the drafter's selector."""
-        selector, device = drafter.candidate_selector, drafter.fc.weight.device
-        self.options, self.selector, self.fp8 = options, selector, fp8
-        own = set(selector.parameters()) if selector else set()
-        self.gradients = {weight: total for weight, total in gradients.items() if weight in own}
+        """Of `gradients`, which are by parameter, it adds to those of the drafter's output modules."""
+        device = drafter.fc.weight.device
+        self.options = options
+        self.fp8 = fp8
+        self.architecture = drafter.spec.architecture
+        self.modules = drafter.output_modules
+        own_parameters: set[Tensor] = set()
+        for module in self.modules.values():
+            own_parameters.update(module.parameters())
+        self.gradients = {weight: total for weight, total in gradients.items() if weight in own_parameters}
         self.final_norm: Callable[[Tensor], Tensor] = shared_weights.final_norm.to(device)
         self.head = Head(
             shared_weights.head.to(device),
             fp8=fp8,
             loss=options.loss,
             teacher_labels=options.labels == "argmax",
-            num_best=selector.top_k if selector else 0,
+            num_best=min(self.architecture.num_candidates, drafter.spec.vocab_size),
             logit_transform=shared_weights.logit_transform if options.needs_teacher else None,
         )
 
+    @property
+    def takes_quantised(self) -> bool:
+        """Whether the backbone's output may come in FP8, which holds if only the head reads it."""
+        return self.fp8 and not self.modules
+
     @torch.no_grad()
-    def __call__(self, hidden: Rows, blocks: Blocks, last: Tensor, with_gradient: bool) -> tuple[Outcome, Tensor]:
-        """From the drafter's output for slots 1 and up, and the output of the target's last layer [T, hidden].
+    def __call__(self, hidden: Rows, blocks: Blocks, last_layer: Tensor, with_gradient: bool) -> tuple[Outcome, Tensor]:
+        """Return the pass's outcome and the gradient of `hidden`.
 
-        Returns the outcome and the gradient of `hidden`. For a selector, `hidden` must not be quantised yet.
+        `hidden` [A·N, H] is the backbone's output for the drafts, and `last_layer` [T, H] that of the target's last
+        layer, if the options need a teacher.
         """
-        teacher = None
-        if self.options.needs_teacher:  # the target predicts a slot's token at the position before it
-            places = blocks.anchors[:, None] + torch.arange(blocks.labels.shape[1], device=last.device)
-            teacher = quantise(self.final_norm(last)[places.flatten().clamp(max=len(last) - 1)], self.fp8)
-        rows = quantise(hidden.values, self.fp8) if self.selector else hidden
-        result = self.head(rows, blocks.labels.flatten(), teacher, with_gradient)
-        counts, weights = blocks.weights > 0, blocks.weights
+        teacher = self._teacher(blocks, last_layer)
+        head_input = hidden
+        if hidden.scales is None:
+            head_input = quantise(hidden.values, self.fp8)
+        inputs = LossInputs(
+            blocks=blocks,
+            hidden=hidden,
+            head_input=head_input,
+            teacher=teacher,
+            head=self.head,
+            weigh=partial(self._weigh, blocks),
+            modules=self.modules,
+            gradients=self.gradients,
+            with_gradient=with_gradient,
+        )
+        result = self.architecture.loss(inputs)
+
+        weights, has_label = result.weights
+        correct = result.correct.view_as(has_label) & has_label
+        weighted_losses = result.losses.view_as(weights) * weights
+        figures = torch.stack([weighted_losses, weights, correct, has_label]).sum((1, 2))
+        accepted = correct.cumprod(1).sum(1)
+        return Outcome(figures, accepted), result.grad_hidden.to(self.head.dtype)
+
+    def _teacher(self, blocks: Blocks, last_layer: Tensor) -> Rows | None:
+        """The rows [A·N, H] from which the target's head predicts each label, if they are needed."""
+        if not self.options.needs_teacher:
+            return None
+        indices = teacher_indices(blocks)
+        normed = self.final_norm(last_layer)
+        in_batch = indices.flatten().clamp(max=len(last_layer) - 1)  # drafts past its end have no weight
+        rows = normed[in_batch]
+        del normed
+        return quantise(rows, self.fp8)
+
+    def _weigh(self, blocks: Blocks, label_probs: Tensor) -> SlotWeights:
+        has_label = blocks.weights > 0
         if self.options.slot_weights == "dpace":
-            weights = dpace_weights(result.label_prob.view_as(weights), counts)
-        losses, correct, gradient = result.loss, result.correct, result.gradient * weights.view(-1, 1)
-        if self.selector:
-            with torch.set_grad_enabled(with_gradient):
-                leaf = hidden.values.detach().requires_grad_()
-                own_losses, correct = self._select(self.selector, leaf, blocks, result)
-            losses = losses + own_losses
-            if with_gradient:
-                parts = torch.autograd.grad(own_losses, [leaf, *self.gradients], weights.flatten())
-                for total, part in zip([gradient, *self.gradients.values()], parts, strict=True):
-                    accumulate(total, part.contiguous())
-        correct = correct.view_as(counts) & counts
-        figures = torch.stack([losses.view_as(weights) * weights, weights, correct, counts]).sum((1, 2))
-        return Outcome(figures, correct.cumprod(1).sum(1)), gradient.to(self.head.dtype)
-
-    @staticmethod
-    def _select(selector: Selector, hidden: Tensor, blocks: Blocks, result: HeadResult) -> tuple[Tensor, Tensor]:
-        """Cross-entropy among the best words, given the true predecessor, and whether the selector chose the label.
-
-        A slot whose label is not among them has no loss here: no choice could be right, in training or in serving.
-        """
-        previous = torch.cat([blocks.tokens[:, None], blocks.labels[:, :-1]], 1).flatten()
-        scores = result.best_logits.float() + selector(hidden, previous, result.best_tokens)
-        is_label = result.best_tokens == result.labels[:, None]
-        losses = -(F.log_softmax(scores, 1) * is_label).sum(1)
-        return losses, is_label.gather(1, scores.argmax(1, keepdim=True))[:, 0]
+            return SlotWeights(dpace_weights(label_probs.view_as(has_label), has_label), has_label)
+        return SlotWeights(blocks.weights, has_label)

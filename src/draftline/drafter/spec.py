@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from draftline.drafter.arch import DEFAULT_ARCHITECTURE
+from draftline.drafter.arch.protocol import Architecture
 from draftline.errors import InputError
 from draftline.target.source import Source
 
 _NUM_TAPS = 5
+_MAX_KEY_HEADS = 8
 
 
 class AttentionPattern(NamedTuple):
@@ -16,17 +19,10 @@ class AttentionPattern(NamedTuple):
     causal: bool  # within the block
 
 
-class Dflash2(NamedTuple):
-    """The sizes of DFlash2's additions, named as in a drafter's config."""
-
-    conv_kernel_size: int = 2
-    conv_group_size: int = 16
-    selector_rank: int = 256
-    selector_top_k: int = 16
-
-
 @dataclass(frozen=True, kw_only=True)
 class DrafterSpec:
+    """All that defines a drafter's function, apart from its weights."""
+
     hidden_size: int
     intermediate_size: int
     num_heads: int
@@ -41,7 +37,7 @@ class DrafterSpec:
     rope_theta: float
     max_positions: int
     norm_eps: float = 1e-6
-    dflash2: Dflash2 | None = None
+    architecture: Architecture = DEFAULT_ARCHITECTURE
     # Found in other trainers' drafters. Engines disagree on most of these, so we never train with them.
     rope_scaling: dict[str, Any] = field(default_factory=dict)
     attention_bias: bool = False
@@ -50,56 +46,79 @@ class DrafterSpec:
     logit_cap: float | None = None
 
     @property
+    def num_drafts(self) -> int:
+        """How many tokens a block proposes."""
+        return self.block_size - self.architecture.first_draft_slot
+
+    @property
     def feature_size(self) -> int:
         return len(self.taps) * self.hidden_size
 
     @property
+    def query_size(self) -> int:
+        return self.num_heads * self.head_dim
+
+    @property
+    def key_size(self) -> int:
+        """The width of a row's keys, and also of its values."""
+        return self.num_key_heads * self.head_dim
+
+    @property
     def qkv_sizes(self) -> tuple[int, int, int]:
-        return self.num_heads * self.head_dim, self.num_key_heads * self.head_dim, self.num_key_heads * self.head_dim
+        return self.query_size, self.key_size, self.key_size
 
 
 def spread_taps(num_target_layers: int, count: int) -> tuple[int, ...]:
-    """Evenly from layer 1 to the third last. Never the last, which engines read on either side of the final norm."""
+    """Spread `count` taps evenly from layer 1 to the third last, as DFlash does.
+
+    The last layer is never tapped, because engines read it on either side of the final norm.
+    """
     if num_target_layers < 5:
         return tuple(range(num_target_layers - 1))
     if count == 1:
         return (num_target_layers // 2,)
-    return tuple(sorted({round(1 + index * (num_target_layers - 4) / (count - 1)) for index in range(count)}))
+    span = num_target_layers - 4
+    taps = {round(1 + index * span / (count - 1)) for index in range(count)}
+    return tuple(sorted(taps))
 
 
 def choose_taps(source: Source) -> tuple[int, ...]:
+    """The target layers that a new drafter reads."""
     if source.text.num_hidden_layers < 2:
         raise InputError(f"The target {source.name} has one layer, and its last cannot be tapped. Use a deeper one.")
     return spread_taps(source.text.num_hidden_layers, _NUM_TAPS)
 
 
 def choose_mask_token(source: Source) -> int:
-    """A row of the embedding table that means as little as possible, and that never ends an answer.
+    """Pick a row of the embedding table that means as little as possible, and that never ends an answer.
 
     Engines index the table with it, and llama.cpp its vocabulary, so a token that the tokenizer knows comes first.
     """
-    tokenizer, vocab_size = source.tokenizer, source.text.vocab_size
+    tokenizer = source.tokenizer
+    vocab_size = source.text.vocab_size
     template = str(tokenizer.chat_template or "")
-    added = sorted(tokenizer.added_tokens_decoder.items(), reverse=True)
-    unused = [token for token, entry in added if entry.content not in template and "endoftext" not in entry.content]
+    candidates = []
+    if tokenizer.mask_token_id is not None:
+        candidates.append(tokenizer.mask_token_id)
+    for token, entry in sorted(tokenizer.added_tokens_decoder.items(), reverse=True):
+        if entry.content not in template and "endoftext" not in entry.content:
+            candidates.append(token)
+    candidates.extend(reversed(range(vocab_size)))
     taken = {*source.stop_tokens, tokenizer.bos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id}
-    candidates = (tokenizer.mask_token_id, *unused, *range(vocab_size - 1, -1, -1))
-    return next(token for token in candidates if token is not None and token < vocab_size and token not in taken)
+    return next(token for token in candidates if token < vocab_size and token not in taken)
 
 
 def design(source: Source, patterns: tuple[AttentionPattern, ...], block_size: int) -> DrafterSpec:
-    """Head counts are powers of two, so that an engine can shard the drafter as it shards the target."""
+    """The plain backbone of a new drafter for the target `source`."""
     text = source.text
-    hidden_size = text.hidden_size
-    head_dim = 128 if hidden_size >= 2048 else 64 if hidden_size >= 128 else 16
-    num_heads = 1 << max(1, (hidden_size // head_dim).bit_length() - 1)
-    width = getattr(text, "intermediate_size", None)
-    is_dense_width = isinstance(width, int) and 2 * hidden_size <= width <= 8 * hidden_size
+    head_dim = _head_dim(text.hidden_size)
+    # A power of two, so that an engine can shard the drafter as it shards the target.
+    num_heads = 1 << max(1, (text.hidden_size // head_dim).bit_length() - 1)
     return DrafterSpec(
-        hidden_size=hidden_size,
-        intermediate_size=text.intermediate_size if is_dense_width else 3 * hidden_size,
+        hidden_size=text.hidden_size,
+        intermediate_size=_intermediate_size(text),
         num_heads=num_heads,
-        num_key_heads=min(8, num_heads // 2),
+        num_key_heads=min(_MAX_KEY_HEADS, num_heads // 2),
         head_dim=head_dim,
         vocab_size=text.vocab_size,
         patterns=patterns,
@@ -113,7 +132,23 @@ def design(source: Source, patterns: tuple[AttentionPattern, ...], block_size: i
     )
 
 
+def _head_dim(hidden_size: int) -> int:
+    if hidden_size >= 2048:
+        return 128
+    if hidden_size >= 128:
+        return 64
+    return 16
+
+
+def _intermediate_size(text: Any) -> int:
+    """The target's MLP width if it is that of a usual dense model, and otherwise three times the hidden size."""
+    width = getattr(text, "intermediate_size", None)
+    if isinstance(width, int) and 2 * text.hidden_size <= width <= 8 * text.hidden_size:
+        return width
+    return 3 * text.hidden_size
+
+
 def _rope_theta(text: Any) -> float:
-    """The base alone: a drafter rotates whole heads, whatever share of them its target rotates."""
+    """The target's RoPE base alone: a drafter rotates whole heads, whatever share of them its target rotates."""
     rope = getattr(text, "rope_parameters", None) or {}
     return float(rope.get("full_attention", rope).get("rope_theta", 1e6))

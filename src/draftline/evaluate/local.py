@@ -1,6 +1,7 @@
 """Decode prompts in this process: once without a drafter, and once for each drafter and block size."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -10,16 +11,21 @@ from draftline.data.read.faults import Unusable
 from draftline.drafter.model import Drafter
 from draftline.errors import InputError
 from draftline.evaluate.decode import Answer, Sampler, decode
-from draftline.evaluate.figures import acceptance_length, share_by_slot, tokens_per_second
-from draftline.formats import zlab
+from draftline.evaluate.figures import acceptance_length, all_rounds, share_by_slot, tokens_per_second
+from draftline.formats.reader import check_fit, load, read_spec
 from draftline.system.hardware import DTYPES, pick_device
 from draftline.system.progress import advance, log
 from draftline.target.hf.model import load_model
 from draftline.target.source import Source
 
+_WARM_UP_TOKENS = 4
+_MAX_BYTES_FOR_FP32 = 4 << 30  # of the target's checkpoint
+
 
 @dataclass(frozen=True)
 class Score:
+    """How one drafter did at one block size."""
+
     drafter: str
     block_size: int
     acceptance_length: float
@@ -33,65 +39,85 @@ class Score:
 
 
 @dataclass
-class _Entrant:
+class _Trial:
+    """One way to decode, and its answers so far. The baseline has no drafter."""
+
     name: str
     drafter: Drafter | None
     block_size: int
-    sampler: Sampler  # its own, so that its samples do not depend on who else is compared
-    answers: list[Answer]
+    sampler: Sampler  # its own, so that its samples do not depend on what else is compared
+    answers: list[Answer] = field(default_factory=list)
 
 
 def compare_drafters(config: EvalConfig, conversations: list[Conversation]) -> list[Score]:
-    source, device = Source.open(config), pick_device(config.device)
+    """Score each drafter of `config`, at each of its block sizes, against decoding without one."""
+    source = Source.open(config)
+    device = pick_device(config.device)
     source.chat.with_options(config.template_variables())  # refuses a misspelt one
     names = list(dict.fromkeys(config.drafter or ()))
     for name in names:
-        _check(name, source, config)
+        _check_drafter(name, source, config)
     prompts = [_tokenise(source, row, number, config) for number, row in enumerate(conversations, 1)]
     precision = config.precision or decoding_precision(source, device)
-    drafters = {name: zlab.load(name, device, DTYPES[precision]) for name in names}
+    drafters = {name: load(name, device, DTYPES[precision]) for name in names}
     model = load_model(source, device, DTYPES[precision])
 
-    def enter(name: str, drafter: Drafter | None, size: int) -> _Entrant:
-        decode(model, drafter, prompts[0], min(4, config.max_new_tokens), (), Sampler())  # first calls load kernels
-        sampler = Sampler(config.temperature, torch.Generator(device).manual_seed(config.seed))
-        return _Entrant(name, drafter, size, sampler, [])
+    def make_sampler() -> Sampler:
+        return Sampler(config.temperature, torch.Generator(device).manual_seed(config.seed))
 
-    plain = enter("", None, 1)
-    entrants = [
-        enter(name, drafter, size)
-        for name, drafter in drafters.items()
-        for size in dict.fromkeys(config.block_size or [drafter.spec.block_size])
-    ]
-    for number, prompt in enumerate(prompts, 1):  # in turns, so that a change in the machine's load hits all alike
-        for one in (*entrants, plain):
-            limits = config.max_new_tokens, source.stop_tokens
-            one.answers.append(decode(model, one.drafter, prompt, *limits, one.sampler, one.block_size))
-        lengths = " ".join(f"{acceptance_length(one.answers) or 0:.3f}" for one in entrants)
-        advance("Decoding", number, len(prompts), f"acceptance length {lengths}")
-    if any(acceptance_length(one.answers) is None for one in (*entrants, plain)):
-        raise InputError(f"{config.target} ended every answer at once. Give prompts that it answers at some length.")
-    return [_score(one, plain.answers, [row.source for row in conversations], precision) for one in entrants]
+    baseline = _Trial("", None, 1, make_sampler())
+    trials = []
+    for name, drafter in drafters.items():
+        for block_size in dict.fromkeys(config.block_size or [drafter.spec.block_size]):
+            trials.append(_Trial(name, drafter, block_size, make_sampler()))
+    _decode_all(model, source, config, prompts, trials, baseline)
+    sources = [row.source for row in conversations]
+    return [_score(trial, baseline.answers, sources, precision) for trial in trials]
 
 
 def decoding_precision(source: Source, device: torch.device) -> str:
-    """fp32 where it is cheap: in bf16, a block and a single token round differently, which can flip a near tie."""
-    is_large = sum(shard.stat().st_size for shard in source.shards) > 4 << 30
-    return "bf16" if device.type == "cuda" and is_large else "fp32"
+    """Choose fp32 where it is cheap: in bf16, a block and a single token round differently, and may flip a near tie."""
+    is_large = sum(shard.stat().st_size for shard in source.shards) > _MAX_BYTES_FOR_FP32
+    if device.type == "cuda" and is_large:
+        return "bf16"
+    return "fp32"
 
 
-def _check(name: str, source: Source, config: EvalConfig) -> None:
-    spec = zlab.read_spec(name)
-    zlab.check_fit(spec, source)
-    is_causal = all(pattern.causal for pattern in spec.patterns)
-    if any(size > spec.block_size or (size < spec.block_size and not is_causal) for size in config.block_size or ()):
-        log.warning(
-            f"{name} was trained on {'causal' if is_causal else 'bidirectional'} blocks of {spec.block_size}, "
-            f"and may do worse on {'longer' if is_causal else 'other'} ones."
-        )
+def _decode_all(
+    model: Any, source: Source, config: EvalConfig, prompts: list[list[int]], trials: list[_Trial], baseline: _Trial
+) -> None:
+    """Fill in every trial's answers. They take turns, so that a change in the machine's load hits all alike."""
+    max_new_tokens = config.max_new_tokens
+    everyone = [*trials, baseline]
+    for trial in everyone:  # the first calls load kernels
+        decode(model, trial.drafter, prompts[0], min(_WARM_UP_TOKENS, max_new_tokens), (), Sampler())
+    for number, prompt in enumerate(prompts, 1):
+        for trial in everyone:
+            trial.answers.append(
+                decode(
+                    model, trial.drafter, prompt, max_new_tokens, source.stop_tokens, trial.sampler, trial.block_size
+                )
+            )
+        lengths = " ".join(f"{acceptance_length(trial.answers) or 0:.3f}" for trial in trials)
+        advance("Decoding", number, len(prompts), f"acceptance length {lengths}")
+    if any(acceptance_length(trial.answers) is None for trial in everyone):
+        raise InputError(f"{config.target} ended every answer at once. Give prompts that it answers at some length.")
+
+
+def _check_drafter(name: str, source: Source, config: EvalConfig) -> None:
+    """Refuse a drafter for another target, and warn of block sizes that it was not trained for."""
+    spec = read_spec(name)
+    check_fit(spec, source)
+    block_sizes = config.block_size or ()
+    if all(pattern.causal for pattern in spec.patterns):  # a shorter block is then the beginning of a trained one
+        if any(size > spec.block_size for size in block_sizes):
+            log.warning(f"{name} was trained on causal blocks of {spec.block_size}, and may do worse on longer ones.")
+    elif any(size != spec.block_size for size in block_sizes):
+        log.warning(f"{name} was trained on bidirectional blocks of {spec.block_size}, and may do worse on other ones.")
 
 
 def _tokenise(source: Source, conversation: Conversation, number: int, config: EvalConfig) -> list[int]:
+    """The tokens of prompt `number`, which must leave the target room to answer."""
     try:
         tokens = source.chat.prompt_tokens(conversation)
     except Unusable as reason:
@@ -105,21 +131,26 @@ def _tokenise(source: Source, conversation: Conversation, number: int, config: E
     return tokens
 
 
-def _score(entrant: _Entrant, plain: list[Answer], sources: list[str | None], precision: str) -> Score:
-    answers = entrant.answers
-    rounds = [count for answer in answers for count in answer.rounds]
+def _score(trial: _Trial, baseline: list[Answer], sources: list[str | None], precision: str) -> Score:
+    """Pool a trial's answers. `baseline` and `sources` have an entry for each of them."""
+    assert trial.drafter is not None
+    rounds = all_rounds(trial.answers)
+    num_drafts = trial.block_size - trial.drafter.spec.architecture.first_draft_slot
+    answers_by_source: dict[str, list[Answer]] = {}
+    for answer, source in zip(trial.answers, sources, strict=True):
+        if source is not None:
+            answers_by_source.setdefault(source, []).append(answer)
+    lossless = None
+    if not trial.sampler.temperature:
+        lossless = all(ours.tokens == plain.tokens for ours, plain in zip(trial.answers, baseline, strict=True))
     return Score(
-        drafter=entrant.name,
-        block_size=entrant.block_size,
+        drafter=trial.name,
+        block_size=trial.block_size,
         acceptance_length=sum(rounds) / len(rounds),
-        by_slot=share_by_slot(rounds, entrant.block_size),
-        by_source={
-            name: acceptance_length([answer for answer, own in zip(answers, sources, strict=True) if own == name])
-            for name in dict.fromkeys(sources)
-            if name is not None
-        },
-        speedup=tokens_per_second(answers) / tokens_per_second(plain),
-        lossless=None if entrant.sampler.temperature else [a.tokens for a in answers] == [a.tokens for a in plain],
+        by_slot=share_by_slot(rounds, num_drafts + 1),
+        by_source={source: acceptance_length(answers) for source, answers in answers_by_source.items()},
+        speedup=tokens_per_second(trial.answers) / tokens_per_second(baseline),
+        lossless=lossless,
         tokens=sum(rounds),
         rounds=len(rounds),
         precision=precision,

@@ -4,27 +4,33 @@ import math
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from draftline.config import TrainConfig, flag
+from draftline.config import PlanConfig, TrainConfig, flag
 from draftline.data.schedule import BatchSchedule
 from draftline.data.split import Split
 from draftline.data.store import Documents
+from draftline.drafter.arch import ARCHITECTURES, DEFAULT_ARCHITECTURE
 from draftline.drafter.objective import LossOptions
-from draftline.drafter.spec import AttentionPattern, Dflash2, DrafterSpec, design
+from draftline.drafter.spec import AttentionPattern, DrafterSpec, design
 from draftline.errors import InputError
-from draftline.formats.warm_start import read_initial_spec
+from draftline.formats.warm_start import check_borrows_vocabulary, read_initial_spec
 from draftline.system.hub import repeatable_name
 from draftline.target.source import Source
 
 DEFAULT_EPOCHS = 3
-_WINDOW = 2048
-_CPU_BUDGETS = (384, 2048)  # as small as the longest document allows
-_WARM_UP_SHARE = 0.04
-_FINAL_RATE_SHARE = 0.02
-_STEADY_ANCHORS = 1024
+_DEFAULT_WINDOW = 2048
+_DEFAULT_OPTIMIZER = "muon"
+_MIN_CPU_BUDGET = 384  # between these two, a CPU's batches are as small as the longest document allows
+_MAX_CPU_BUDGET = 2048
+_CPU_ANCHORS = 48
+_WARM_UP_SHARE = 0.04  # of the steps
+_FINAL_RATE_SHARE = 0.02  # of the peak learning rate
+_STEADY_ANCHORS = 1024  # with fewer in a batch, an initial checkpoint needs a lower learning rate
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The settled values of the `TrainConfig` options of the same names."""
+
     steps: int  # 0 until the data has been counted
     seed: int
     learning_rate: float
@@ -34,7 +40,7 @@ class Recipe:
     max_length: int
     layers: int
     block_size: int
-    window: int | None  # these three are None where the seed's own attention stays
+    window: int | None  # these three are None where the initial checkpoint's own attention stays
     full_layers: int | None
     causal: bool | None
     architecture: str
@@ -57,116 +63,171 @@ class Recipe:
         )
 
     def rate_at(self, step: int) -> float:
-        """Linear warm-up, then linear decay. Steps count from 1."""
-        warm_up = math.ceil(_WARM_UP_SHARE * self.steps)
-        if step <= warm_up:
-            return self.learning_rate * step / warm_up
-        left = 1 - (step - warm_up) / (self.steps - warm_up + 1)
-        return self.learning_rate * (_FINAL_RATE_SHARE + (1 - _FINAL_RATE_SHARE) * left)
+        """The learning rate of a step, counted from 1: linear warm-up, then linear decay."""
+        warm_up_steps = math.ceil(_WARM_UP_SHARE * self.steps)
+        if step <= warm_up_steps:
+            return self.learning_rate * step / warm_up_steps
+        remaining = 1 - (step - warm_up_steps) / (self.steps - warm_up_steps + 1)
+        return self.learning_rate * (_FINAL_RATE_SHARE + (1 - _FINAL_RATE_SHARE) * remaining)
 
 
 def given_options(config: TrainConfig) -> dict[str, Any]:
-    values = {declared.name: getattr(config, declared.name) for declared in fields(Recipe)}
+    """The recipe's options that `config` sets."""
+    values = {option.name: getattr(config, option.name) for option in fields(Recipe)}
     if values["init_from"]:
         values["init_from"] = repeatable_name(values["init_from"])
     return {name: value for name, value in values.items() if value is not None}
 
 
 def choose_recipe(config: TrainConfig, source: Source, on_gpu: bool) -> tuple[Recipe, DrafterSpec]:
-    """A CPU gets a small drafter and small batches, so that a few hundred steps take minutes and still teach it."""
-    hidden_size = source.text.hidden_size
-    usual_budget, tokens_per_anchor = (16384, 8) if hidden_size >= 2048 else (4096, 4)
-    budget = config.token_budget or max(usual_budget if on_gpu else _CPU_BUDGETS[1], config.max_length or 0)
-    positions = getattr(source.text, "max_position_embeddings", None) or budget
-    defaults: dict[str, Any] = {
-        "steps": 0,
-        "learning_rate": _usual_rate(config.optimizer or "muon", hidden_size),
-        "token_budget": budget,
-        "anchors": max(1, budget // tokens_per_anchor) if on_gpu else min(budget, 48),
-        "batches_per_step": 0,
-        "max_length": min(budget, positions),
-        "layers": 5 if on_gpu else 2,
-        "block_size": 16 if on_gpu else 8,
-        "window": _WINDOW,
-        "full_layers": 0,
-        "causal": True,
-        "architecture": "dflash",
-        "init_from": None,
-        "optimizer": "muon",
-        "loss": "ce",
-        "slot_weights": "dpace",
-        "labels": "recorded",
-    }
+    """Fill in the options that `config` leaves open, and shape the drafter of a new run."""
     given = given_options(config)
-    seed = read_initial_spec(given["init_from"], source) if "init_from" in given else None
-    if seed:
-        defaults |= {"layers": len(seed.patterns), "block_size": seed.block_size, "architecture": _architecture(seed)}
-        defaults |= {"window": None, "full_layers": None, "causal": None}
-        defaults["learning_rate"] = _seeded_rate(defaults["learning_rate"], (defaults | given)["anchors"])
+    defaults = _defaults(config, source, on_gpu)
+    spec = None
+    if "init_from" in given:
+        spec = read_initial_spec(given["init_from"], source)
+        anchors = given.get("anchors", defaults["anchors"])
+        defaults |= _defaults_from_checkpoint(spec, defaults["learning_rate"], anchors)
     recipe = Recipe(**(defaults | given))
-    for name, limit, what in (
-        ("full_layers", recipe.layers, "the drafter's layers"),
-        ("max_length", positions, "the target's positions"),
-        ("anchors", budget, "the tokens in a batch"),
-        ("block_size", budget, "the tokens in a batch"),
-    ):
-        if (getattr(recipe, name) or 0) > limit:
-            raise InputError(f"{flag(name)} {getattr(recipe, name)} is more than {what}. Give at most {limit}.")
-    return recipe, _shape(
-        recipe, seed or design(source, (AttentionPattern(None, True),) * recipe.layers, recipe.block_size)
-    )
-
-
-def _usual_rate(optimizer: str, hidden_size: int) -> float:
-    """The paper's 6e-4 for AdamW is for a width of 4,096. Narrower drafters bear more, and so does Muon."""
-    rate = 6e-4 * math.sqrt(4096 / max(hidden_size, 256)) * (2 if optimizer == "muon" else 1)
-    return float(f"{rate:.0e}")
-
-
-def _seeded_rate(usual_rate: float, anchors: int) -> float:
-    """A seed has much to lose: at a rate that suits random weights, the noise of small batches undoes its training."""
-    return float(f"{usual_rate / 2 * min(1, anchors / _STEADY_ANCHORS):.2g}")
+    _check_limits(recipe, source)
+    if spec is None:
+        spec = design(source, (AttentionPattern(None, True),) * recipe.layers, recipe.block_size)
+    spec = _apply_recipe(recipe, spec)
+    if recipe.init_from and not isinstance(config, PlanConfig):  # a plan downloads no weights
+        check_borrows_vocabulary(recipe.init_from, source)
+    return recipe, spec
 
 
 def fit_documents(recipe: Recipe, documents: Documents, may_shrink: bool) -> Recipe:
-    """`may_shrink` is for a CPU, where many small steps teach more than a few large ones in the same time."""
-    if (longest := int(documents.lengths.max())) > recipe.token_budget:
+    """Check that every document fits a batch and, with `may_shrink`, make the batches as small as they allow.
+
+    That is for a CPU, where many small steps teach more than a few large ones in the same time.
+    """
+    longest = int(documents.lengths.max())
+    if longest > recipe.token_budget:
         raise InputError(
             f"A document of {longest:,} tokens does not fit a batch of --token-budget {recipe.token_budget}. "
             "Raise that, or lower --max-length."
         )
-    least = max(_CPU_BUDGETS[0], longest, recipe.anchors, recipe.block_size)
-    return replace(recipe, token_budget=min(least, recipe.token_budget)) if may_shrink else recipe
+    if not may_shrink:
+        return recipe
+    min_budget = max(_MIN_CPU_BUDGET, longest, recipe.anchors, recipe.block_size)
+    return replace(recipe, token_budget=min(min_budget, recipe.token_budget))
 
 
-def _architecture(spec: DrafterSpec) -> str:
-    return "dflash2" if spec.dflash2 else "dflash"
+def _defaults(config: TrainConfig, source: Source, on_gpu: bool) -> dict[str, Any]:
+    """The value of each option for a run from random weights."""
+    hidden_size = source.text.hidden_size
+    sizes = _gpu_sizes(config, hidden_size) if on_gpu else _cpu_sizes(config)
+    budget = sizes["token_budget"]
+    return sizes | {
+        "steps": 0,
+        "learning_rate": _default_learning_rate(config.optimizer or _DEFAULT_OPTIMIZER, hidden_size),
+        "batches_per_step": 0,
+        "max_length": min(budget, _max_positions(source, budget)),
+        "window": _DEFAULT_WINDOW,
+        "full_layers": 0,
+        "causal": True,
+        "architecture": DEFAULT_ARCHITECTURE.name,
+        "init_from": None,
+        "optimizer": _DEFAULT_OPTIMIZER,
+        "loss": "ce",
+        "slot_weights": "dpace",
+        "labels": "recorded",
+    }
 
 
-def _shape(recipe: Recipe, spec: DrafterSpec) -> DrafterSpec:
-    """`spec` with the recipe's blocks and attention, which a seed's weights can adapt to, unlike its depth."""
+def _gpu_sizes(config: TrainConfig, hidden_size: int) -> dict[str, Any]:
+    if hidden_size >= 2048:
+        usual_budget = 16384
+        tokens_per_anchor = 8
+    else:
+        usual_budget = 4096
+        tokens_per_anchor = 4
+    budget = config.token_budget or max(usual_budget, config.max_length or 0)
+    return {"token_budget": budget, "anchors": max(1, budget // tokens_per_anchor), "layers": 5, "block_size": 16}
+
+
+def _cpu_sizes(config: TrainConfig) -> dict[str, Any]:
+    """A small drafter and small batches, so that a few hundred steps take minutes and still teach it."""
+    budget = config.token_budget or max(_MAX_CPU_BUDGET, config.max_length or 0)
+    return {"token_budget": budget, "anchors": min(budget, _CPU_ANCHORS), "layers": 2, "block_size": 8}
+
+
+def _default_learning_rate(optimizer: str, hidden_size: int) -> float:
+    """The DFlash paper's 6e-4 for AdamW is for a width of 4,096. Narrower drafters bear more, and so does Muon."""
+    learning_rate = 6e-4 * math.sqrt(4096 / max(hidden_size, 256))
+    if optimizer == "muon":
+        learning_rate *= 2
+    return float(f"{learning_rate:.0e}")
+
+
+def _defaults_from_checkpoint(spec: DrafterSpec, usual_learning_rate: float, anchors: int) -> dict[str, Any]:
+    """The defaults that an initial checkpoint changes.
+
+    It has much to lose: at a learning rate that suits random weights, the noise of small batches undoes its training.
+    """
+    learning_rate = usual_learning_rate / 2 * min(1, anchors / _STEADY_ANCHORS)
+    return {
+        "learning_rate": float(f"{learning_rate:.2g}"),
+        "layers": len(spec.patterns),
+        "block_size": spec.block_size,
+        "architecture": spec.architecture.name,
+        "window": None,
+        "full_layers": None,
+        "causal": None,
+    }
+
+
+def _max_positions(source: Source, token_budget: int) -> int:
+    return getattr(source.text, "max_position_embeddings", None) or token_budget
+
+
+def _check_limits(recipe: Recipe, source: Source) -> None:
+    for name, limit, what in (
+        ("full_layers", recipe.layers, "the drafter's layers"),
+        ("max_length", _max_positions(source, recipe.token_budget), "the target's positions"),
+        ("anchors", recipe.token_budget, "the tokens in a batch"),
+        ("block_size", recipe.token_budget, "the tokens in a batch"),
+    ):
+        value = getattr(recipe, name)
+        if value is not None and value > limit:
+            raise InputError(f"{flag(name)} {value} is more than {what}. Give at most {limit}.")
+
+
+def _apply_recipe(recipe: Recipe, spec: DrafterSpec) -> DrafterSpec:
+    """Give `spec` the recipe's architecture, blocks and attention. Trained weights can adapt to those, not to depth."""
     if recipe.layers != len(spec.patterns):
         raise InputError(
             f"--layers is {recipe.layers}, but {recipe.init_from} has {len(spec.patterns)}. Leave --layers out."
         )
-    if spec.dflash2 and recipe.architecture != "dflash2":
+    wanted = ARCHITECTURES[recipe.architecture]
+    architecture = wanted.starting_from(spec)
+    if architecture is None:
         raise InputError(
-            f"{recipe.init_from} is a DFlash2 drafter, and cannot seed a plain one. Leave --architecture out."
+            f"{recipe.init_from} is a {spec.architecture.title} drafter, and a {wanted.title} drafter cannot start "
+            "from it. Leave --architecture out."
         )
+    return replace(spec, patterns=_patterns(recipe, spec), block_size=recipe.block_size, architecture=architecture)
+
+
+def _patterns(recipe: Recipe, spec: DrafterSpec) -> tuple[AttentionPattern, ...]:
+    """Each layer's attention: as the recipe says and, where it is silent, as in `spec`."""
     windows = [pattern.window for pattern in spec.patterns]
     if recipe.window is not None or recipe.full_layers is not None:
-        window = next(filter(None, windows), _WINDOW) if recipe.window is None else recipe.window
+        window = recipe.window
+        if window is None:
+            window = next(filter(None, windows), _DEFAULT_WINDOW)
         num_full = recipe.full_layers or 0
         windows = [window or None] * (recipe.layers - num_full) + [None] * num_full
-    causal = [pattern.causal if recipe.causal is None else recipe.causal for pattern in spec.patterns]
-    if len(set(causal)) > 1 and causal != [window is not None for window in windows]:
+
+    causal = [pattern.causal for pattern in spec.patterns]
+    if recipe.causal is not None:
+        causal = [recipe.causal] * recipe.layers
+    # A config can say that all layers are causal, that none is, or that the sliding ones are.
+    slides = [window is not None for window in windows]
+    if len(set(causal)) > 1 and causal != slides:
         raise InputError(
             f"{recipe.init_from} is causal in its sliding layers only. With other windows, add --causal or --no-causal."
         )
-    sizes = spec.dflash2 or Dflash2(conv_group_size=math.gcd(16, spec.hidden_size))
-    return replace(
-        spec,
-        patterns=tuple(map(AttentionPattern, windows, causal)),
-        block_size=recipe.block_size,
-        dflash2=sizes if recipe.architecture == "dflash2" else None,
-    )
+    return tuple(map(AttentionPattern, windows, causal))

@@ -1,0 +1,143 @@
+"""What an architecture decides, and the records that it is given and returns.
+
+A blocks, B block size, N drafts in a block, H hidden size, V vocab size. Every architecture shares the backbone in
+`drafter/model.py`. It may wrap the backbone's sublayers, and may add modules that read the backbone's output.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from draftline.drafter.arch.wrapping import SublayerWrapper
+from draftline.kernels.head import Head
+from draftline.kernels.rows import Rows
+
+if TYPE_CHECKING:  # a spec holds its architecture
+    from draftline.drafter.blocks import Blocks
+    from draftline.drafter.spec import DrafterSpec
+
+
+class SlotWeights(NamedTuple):
+    """How much each draft of a pass counts."""
+
+    values: Tensor  # [A, N] fp32
+    has_label: Tensor  # [A, N] bool; false after the end of an answer
+
+
+class LossInputs(NamedTuple):
+    """One pass of blocks as it leaves the backbone, with the means to score it."""
+
+    blocks: Blocks
+    hidden: Rows  # [A·N, H] after the final norm; never quantised if there are output modules
+    head_input: Rows  # the same rows, in the head's number format
+    teacher: Rows | None  # [A·N, H] the target's own input to its head, if the loss or the labels need it
+    head: Head  # the target's, fused with the loss that the user chose
+    weigh: Callable[[Tensor], SlotWeights]  # from the labels' probabilities [A·N]
+    modules: Mapping[str, nn.Module]  # those of `make_output_modules`
+    gradients: Mapping[Tensor, Tensor]  # the fp32 sums of those modules' gradients, by parameter
+    with_gradient: bool
+
+
+class DraftLosses(NamedTuple):
+    """The loss of a pass, which is Σ weights · losses."""
+
+    losses: Tensor  # [A·N]
+    weights: SlotWeights
+    correct: Tensor  # [A·N] whether greedy decoding drafts the label, given the labels before it
+    grad_hidden: Tensor  # [A·N, H] fp32, of the weighted sum; [A·N, 0] without gradients
+
+
+class DraftInputs(NamedTuple):
+    """One block in decoding, as it leaves the backbone."""
+
+    anchor_token: int
+    hidden: Tensor  # [N, H] after the final norm
+    logits: Tensor  # [N, V]
+    modules: Mapping[str, nn.Module]  # those of `make_output_modules`
+    choose: Callable[[Tensor], list[int]]  # a token for each row of logits [rows, V], greedy or sampled
+
+
+class Drafts(NamedTuple):
+    """The tokens proposed for one block."""
+
+    tokens: list[int]
+    logits: Tensor  # [N, V] that each token was chosen from, which verification by sampling needs
+
+
+class BatchWork(NamedTuple):
+    """How much the backbone does for one batch, forward and backward."""
+
+    num_passes: int
+    num_slots: int  # in all passes
+    num_logits: int
+    layer_runs: float  # the number of layers, and a third more for each that is recomputed
+
+
+class ExtraCost(NamedTuple):
+    """What an architecture adds to the time of one batch."""
+
+    flops: float = 0  # in matmuls, which are never in FP8
+    elements: float = 0  # read or written by other kernels
+    num_launches: float = 0
+
+
+class Architecture(Protocol):
+    """A variant of the drafter. An instance is immutable, holds the variant's sizes, and has no weights."""
+
+    name: ClassVar[str]  # for --architecture, and speculators' model type
+    title: ClassVar[str]  # for people
+    class_name: ClassVar[str]  # under "architectures" in a z-lab config
+    speculators_defaults: ClassVar[Mapping[str, Any]]  # that library's values for keys that its configs may omit
+
+    # Slots before this one predict nothing. The k-th slot from it on (k = 1, 2, ...) predicts the token at anchor + k.
+    first_draft_slot: ClassVar[int]
+
+    # Name endings of the 2-D parameters that are no linear maps. They get AdamW without weight decay, as vectors do.
+    lookup_tables: ClassVar[tuple[str, ...]]
+
+    @property
+    def num_candidates(self) -> int:
+        """How many of each slot's top logits `loss` needs from the head."""
+
+    @classmethod
+    def starting_from(cls, spec: DrafterSpec) -> Architecture | None:
+        """The sizes with which to train on from `spec`, or None if its weights cannot be taken over.
+
+        `spec` is that of the initial checkpoint or, without one, of a plain backbone.
+        """
+
+    @classmethod
+    def from_config(cls, values: Mapping[str, Any]) -> Architecture:
+        """Read the sizes from a z-lab config whose `dflash_config` has been merged into its top level."""
+
+    def extend_config(self, config: dict[str, Any]) -> None:
+        """Add the architecture's own keys to the backbone's z-lab config."""
+
+    def make_wrapper(self, spec: DrafterSpec) -> SublayerWrapper | None:
+        """A new module to go around one attention or MLP sublayer, if the architecture has such."""
+
+    def make_output_modules(self, spec: DrafterSpec) -> dict[str, nn.Module]:
+        """New modules that read the backbone's output, by the names that they are stored under."""
+
+    @staticmethod
+    def initial_weight(name: str, shape: torch.Size, head: Tensor) -> Tensor | None:
+        """The fp32 initial value of an own parameter, given the target's head [V, H]. None leaves the usual one."""
+
+    def loss(self, inputs: LossInputs) -> DraftLosses:
+        """Run the head and any further loss terms, and add to the gradients of the output modules.
+
+        This is captured in a CUDA graph: its shapes must be static, and it must not wait for the device.
+        """
+
+    def choose_drafts(self, inputs: DraftInputs) -> Drafts:
+        """Turn one block's output into tokens, as the engines do."""
+
+    def extra_cost(self, spec: DrafterSpec, work: BatchWork) -> ExtraCost:
+        """The work that the wrappers and the output modules add to a batch."""
+
+    def extra_activations(self, spec: DrafterSpec) -> int:
+        """The elements that the wrappers keep for the backward pass, for each slot and layer."""
