@@ -26,6 +26,7 @@ ADDED = {
     "options of plan": ENGINE | SERVER,
     "options of regenerate": ENGINE | {"target_precision"},
     "options of eval": ENGINE,
+    "keys of Inspection": {"duplicates"},
 }
 
 

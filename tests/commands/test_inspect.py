@@ -50,6 +50,17 @@ def test_data_that_does_not_suit_the_target_is_reported_and_unreadable_data_is_r
     assert "--prompt-column" in errors
 
 
+def test_duplicates_are_counted_whatever_their_layout(target, tmp_path, capsys):
+    chat = {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]}
+    given = arguments(
+        target, tmp_path, [chat, {"prompt": "Q", "response": "B"}, {"prompt": "Q", "response": "A"}, chat]
+    )
+    assert main([*given, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["duplicates"] == 2
+    assert main(given) == 0
+    assert "2 duplicates of an earlier record" in capsys.readouterr().out
+
+
 def test_answers_too_short_to_draft_are_reported(target, tmp_path, capsys):
     cut = [{"prompt": "Q", "response": "A", "finish_reason": "length"}] * 3
     assert main(arguments(target, tmp_path, cut)) == 0

@@ -46,6 +46,7 @@ def inspect(config: InspectConfig) -> Inspection:
         unanswered=prepared.totals["unanswered"],
         cut=prepared.totals["cut"],
         lost_reasoning=prepared.totals["lost_reasoning"],
+        duplicates=prepared.totals["duplicates"],
         max_length=max_length,
         documents=len(lengths),
         tokens=prepared.totals["tokens"],

@@ -30,3 +30,4 @@ class Inspection:
     lengths: dict[str, int]  # of documents: min, median, p90, p99 and max
     histogram: list[tuple[int, int]]  # a power of two, and how many documents are over half of it and within it
     samples: list[list[Span]]  # documents from evenly spaced places
+    duplicates: int = 0  # kept records with the very tokens of an earlier one

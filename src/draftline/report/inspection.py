@@ -40,6 +40,8 @@ def _describe_kept(result: Inspection) -> list[str]:
         lines.append(f"  {result.cut:,} cut at {result.max_length:,} tokens")
     if result.lost_reasoning:
         lines.append(f"  {result.lost_reasoning:,} with reasoning that the chat template leaves out")
+    if result.duplicates:
+        lines.append(f"  {result.duplicates:,} duplicates of an earlier record")
     return lines
 
 
