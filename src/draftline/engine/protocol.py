@@ -42,9 +42,18 @@ def read_token_ids(choice: dict[str, Any]) -> list[Any]:
 
 
 def chat_request(
-    model: str, conversation: Conversation, max_tokens: int, temperature: float, seed: int
+    model: str,
+    conversation: Conversation,
+    max_tokens: int,
+    temperature: float,
+    seed: int,
+    tool_choice: str | None = "none",
 ) -> dict[str, Any]:
-    """The request body for the conversation's next answer. `seed` must be above 0: some servers take 0 for none."""
+    """The request body for the conversation's next answer. `seed` must be above 0: some servers take 0 for none.
+
+    With `tool_choice` "none", vLLM shows the model its tools and returns calls as text. Without it, vLLM refuses tools
+    unless it was started with a parser for calls.
+    """
     body: dict[str, Any] = {
         "model": model,
         "messages": _to_openai(conversation.prompt()),
@@ -53,6 +62,8 @@ def chat_request(
     }
     if conversation.tools:
         body["tools"] = conversation.tools
+        if tool_choice:
+            body["tool_choice"] = tool_choice
     if conversation.options:
         body["chat_template_kwargs"] = conversation.options
     if temperature:

@@ -5,9 +5,10 @@ from typing import Protocol
 
 from draftline.config import RegenerateConfig
 from draftline.data.chat.tokens import Chat
-from draftline.generate.dialogue import Dialogue, Limits, ServerModel
+from draftline.generate.dialogue import Assignment, Dialogue
 from draftline.generate.local import LocalBackend
 from draftline.generate.server import ServerBackend
+from draftline.generate.vllm import VllmBackend
 from draftline.target.source import Source
 
 
@@ -25,13 +26,10 @@ class AnswerBackend(Protocol):
         All backends that do share one job digest, so one may finish a file that another began.
         """
 
-    def answer(
-        self, dialogues: Iterable[Dialogue], limits: Limits, earlier_model: ServerModel | None
-    ) -> Generator[Dialogue, None, None]:
+    def answer(self, dialogues: Iterable[Dialogue], assignment: Assignment) -> Generator[Dialogue, None, None]:
         """Yield each dialogue once, in any order, finished or with its `fault` set.
 
-        `earlier_model` wrote the file's answers so far, if its rows say so. `dialogues` must be read only in the
-        calling thread. Closing the generator frees all that the backend holds.
+        `dialogues` must be read only in the calling thread. Closing the generator frees all that the backend holds.
         """
 
 
@@ -39,4 +37,9 @@ def choose_backend(config: RegenerateConfig, source: Source, chat: Chat) -> Answ
     """The backend that the options ask for."""
     if config.server:
         return ServerBackend(config, chat)
-    return LocalBackend(config, source, chat)
+    if config.engine == "vllm":
+        return VllmBackend(config, source, chat)
+    builtin = LocalBackend(config, source, chat)
+    if config.engine == "builtin" or builtin.runs_on_cpu:
+        return builtin
+    return VllmBackend(config, source, chat, fallback=builtin)

@@ -2,12 +2,17 @@
 
 import hashlib
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from draftline.data.chat.tokens import Chat
 from draftline.data.read.conversations import Conversation
 from draftline.data.read.faults import Unusable
 from draftline.data.read.messages import Message, says_something
+
+# Why a backend may leave a record unanswered.
+FAILED = "the server kept failing (the same command tries again)"
+REJECTED = "rejected by the server"
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,15 @@ class ServerModel(NamedTuple):
         if self.served_as:
             return f"{self.name} (on a server that lists only {self.served_as})"
         return self.name
+
+
+class Assignment(NamedTuple):
+    """What a backend is told of its job, beside the dialogues."""
+
+    limits: Limits
+    earlier_model: ServerModel | None  # who wrote the file's answers so far, if its rows say so
+    num_missing: int  # records without a row, some of which may need no answer
+    log_stem: Path  # an engine's logs are LOG_STEM-0.log and so on
 
 
 @dataclass

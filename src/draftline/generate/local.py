@@ -2,31 +2,30 @@
 
 import gc
 import math
-import os
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 
 import torch
 
 from draftline.config import RegenerateConfig
 from draftline.data.chat.tokens import Chat
+from draftline.engine.vllm_arguments import visible_gpus
 from draftline.errors import InputError
-from draftline.generate.decoding import Answerer
-from draftline.generate.dialogue import Dialogue, Limits, ServerModel
+from draftline.generate.attention import use_grouped_attention
+from draftline.generate.cost import BUILTIN_MAX_ROWS, builtin_cache_room, builtin_precision
+from draftline.generate.decoding import MIN_STEPS, Answerer, CacheSize
+from draftline.generate.dialogue import Assignment, Dialogue, Limits
 from draftline.kernels.compiling import LOCK
-from draftline.system.hardware import pick_device
-from draftline.system.progress import quieten_libraries
+from draftline.system.hardware import DTYPES, describe_device, pick_device
+from draftline.system.progress import log, quieten_libraries
 from draftline.system.workers import map_in_workers
 from draftline.target.hf.model import load_model
+from draftline.target.serving import describe_served_model
 from draftline.target.source import Source
 
 _SORTED_TOGETHER = 8192  # dialogues; those of like length share a batch, which saves padding
-_MAX_ROWS = {"cpu": 64, "cuda": 2048}
-_DTYPES = {"cpu": torch.float32, "cuda": torch.bfloat16}
-_CPU_CACHE_BYTES = 2 << 30
-_SHARE_FOR_CACHE = 0.5  # of the GPU memory that the weights leave; prefill needs the rest
 
 
 class LocalBackend:
@@ -40,14 +39,21 @@ class LocalBackend:
         self.chat = chat
         self.device = pick_device(config.device)
         self.runs_on_cpu = self.device.type == "cpu"
+        self.precision = builtin_precision(config.target_precision, on_gpu=not self.runs_on_cpu)
 
-    def answer(
-        self, dialogues: Iterable[Dialogue], limits: Limits, earlier_model: ServerModel | None
-    ) -> Generator[Dialogue, None, None]:
+    def answer(self, dialogues: Iterable[Dialogue], assignment: Assignment) -> Generator[Dialogue, None, None]:
         """Yield the dialogues a batch at a time. The job digest has vouched for the model already."""
+        waiting = iter(dialogues)
+        first = next(waiting, None)
+        if first is None:
+            return
+        if self.config.target_precision == "fp8":
+            log.warning("The built-in writer has no FP8, so it answers in bf16.")
+        limits = assignment.limits
         environments = worker_environments(self.device)
-        batches = self._batches(iter(dialogues), limits, num_workers=len(environments))
-        writer = _BatchWriter(self.config, self.chat, limits, is_worker=len(environments) > 1)
+        cache = self._cache_size()
+        batches = self._batches(chain([first], waiting), limits, cache, num_workers=len(environments))
+        writer = _BatchWriter(self.config, self.chat, limits, self.precision, cache, is_worker=len(environments) > 1)
         if writer.is_worker:
             with closing(map_in_workers(writer, batches, environments)) as finished:
                 for batch in finished:
@@ -59,13 +65,22 @@ class LocalBackend:
         finally:
             writer.unload()  # training may be about to need the memory
 
-    def _batches(self, dialogues: Iterator[Dialogue], limits: Limits, num_workers: int) -> Iterator[list[Dialogue]]:
-        """Batches of like dialogues, each of which fits the KV cache, and enough of them for all workers."""
-        max_tokens = _kv_cache_tokens(self.source, self.device)
+    def _cache_size(self) -> CacheSize:
+        """About how much cache fits. If that is too much, `Answerer` halves it."""
+        model = describe_served_model(self.source)
+        room = builtin_cache_room(model, describe_device(self.device), self.precision)
+        state_bytes = model.state_bytes_per_sequence
+        bytes_per_token = max(1, int(model.cache_bytes(1, self.precision)) - state_bytes)
+        return CacheSize(room // bytes_per_token, tokens_per_row=state_bytes // bytes_per_token)
+
+    def _batches(
+        self, dialogues: Iterator[Dialogue], limits: Limits, cache: CacheSize, num_workers: int
+    ) -> Iterator[list[Dialogue]]:
+        """Batches of like dialogues, each of which can begin within the cache, and enough of them for all workers."""
         while pool := list(islice(dialogues, _SORTED_TOGETHER)):
             pool.sort(key=_batching_order)
-            max_rows = min(_MAX_ROWS[self.device.type], math.ceil(len(pool) / num_workers))
-            yield from _split_into_batches(pool, limits, max_rows, max_tokens)
+            max_rows = min(BUILTIN_MAX_ROWS[self.device.type], math.ceil(len(pool) / num_workers))
+            yield from _split_into_batches(pool, limits, max_rows, cache)
 
 
 @dataclass
@@ -75,6 +90,8 @@ class _BatchWriter:
     config: RegenerateConfig
     chat: Chat
     limits: Limits
+    precision: str
+    cache: CacheSize
     is_worker: bool
     _answerer: Answerer | None = None
 
@@ -103,40 +120,22 @@ class _BatchWriter:
         device = pick_device(self.config.device)
         try:
             with LOCK:
-                model = load_model(Source.open(self.config), device, _DTYPES[device.type])
+                model = load_model(Source.open(self.config), device, DTYPES[self.precision])
         except torch.OutOfMemoryError as error:
             raise InputError(
                 f"{self.config.target} does not fit the free memory of one GPU. "
-                "Serve it with an engine, and use `draftline regenerate --server`."
+                "Use --engine vllm, which can split it over several, or --server."
             ) from error
-        return Answerer(model, self.chat.stop_tokens, self.config.temperature)
+        use_grouped_attention(model)
+        return Answerer(model, self.chat.stop_tokens, self.config.temperature, self.cache)
 
 
 def worker_environments(device: torch.device) -> list[dict[str, str]]:
     """Environment variables for one worker on each device, which leave only that device visible."""
     if device.type == "cpu":
         return [{}]
-    num_gpus = torch.cuda.device_count()
-    names = [str(index) for index in range(num_gpus)]
-    if visible := os.environ.get("CUDA_VISIBLE_DEVICES"):
-        names = visible.split(",")[:num_gpus]
-    return [{"CUDA_VISIBLE_DEVICES": name.strip(), "OMP_NUM_THREADS": "1"} for name in names]
-
-
-def _kv_cache_tokens(source: Source, device: torch.device) -> int:
-    """About how many tokens' keys and values fit. If that is too many, `Answerer` halves its batches."""
-    text = source.text
-    layer_types = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
-    num_cached_layers = max(1, sum(kind != "linear_attention" for kind in layer_types))
-    num_heads = getattr(text, "num_attention_heads", 1)
-    num_kv_heads = getattr(text, "num_key_value_heads", None) or num_heads
-    head_dim = getattr(text, "head_dim", None) or text.hidden_size // num_heads
-    bytes_per_token = 2 * num_cached_layers * num_kv_heads * head_dim * _DTYPES[device.type].itemsize
-    if device.type == "cpu":
-        return _CPU_CACHE_BYTES // bytes_per_token
-    weight_bytes = sum(shard.stat().st_size for shard in source.shards)
-    spare_bytes = torch.cuda.get_device_properties(device).total_memory - weight_bytes
-    return int(_SHARE_FOR_CACHE * spare_bytes / bytes_per_token)
+    names = visible_gpus(torch.cuda.device_count())
+    return [{"CUDA_VISIBLE_DEVICES": name, "OMP_NUM_THREADS": "1"} for name in names]
 
 
 def _batching_order(dialogue: Dialogue) -> tuple[bool, int]:
@@ -146,15 +145,14 @@ def _batching_order(dialogue: Dialogue) -> tuple[bool, int]:
 
 
 def _split_into_batches(
-    dialogues: list[Dialogue], limits: Limits, max_rows: int, max_tokens: int
+    dialogues: list[Dialogue], limits: Limits, max_rows: int, cache: CacheSize
 ) -> Iterator[list[Dialogue]]:
-    """Consecutive batches, in which every row counts as many tokens as the longest may come to."""
+    """Consecutive batches, in which every row counts as many tokens as the longest has after its first steps."""
     batch: list[Dialogue] = []
     width = 0
     for dialogue in dialogues:
-        length = len(dialogue.prompt) + limits.max_tokens_after(dialogue.prompt)
-        num_tokens_with_it = (len(batch) + 1) * max(width, length)
-        if batch and (len(batch) == max_rows or num_tokens_with_it > max_tokens):
+        length = len(dialogue.prompt) + min(limits.max_tokens_after(dialogue.prompt), MIN_STEPS)
+        if batch and (len(batch) == max_rows or max(width, length) > cache.max_width(len(batch) + 1)):
             yield batch
             batch = []
             width = 0

@@ -1,7 +1,7 @@
 """The answer backend for someone else's server: OpenAI-compatible chat completions."""
 
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
@@ -12,18 +12,18 @@ from draftline.data.read.conversations import Conversation
 from draftline.data.read.faults import Unusable
 from draftline.data.read.messages import Message, read_messages, says_something
 from draftline.engine.client import Client, Rejected, Unavailable
-from draftline.engine.protocol import chat_request
+from draftline.engine.protocol import EXTRA_SAMPLING, STANDARD_SAMPLING, chat_request, read_token_ids
 from draftline.errors import InputError, RunError
-from draftline.generate.dialogue import Dialogue, Limits, ServerModel
+from draftline.generate.dialogue import FAILED, REJECTED, Assignment, Dialogue, Limits, ServerModel
 from draftline.generate.threads import map_unordered
 from draftline.system.progress import log
 
-FAILED = "the server kept failing (the same command tries again)"
 _ENDPOINT = "/chat/completions"
 _FAILURES_BEFORE_PROBE = 8  # records in a row
 _PROBE = Conversation([{"role": "user", "content": "Hello"}])
 _PROBE_TOKENS = 16
 _PROBE_ATTEMPTS = 3
+_VLLM_NEEDS_TOOL_CHOICE = "--enable-auto-tool-choice"  # in its refusal
 
 
 class _ServerFailure(Unusable):
@@ -50,11 +50,10 @@ class ServerBackend:
         self.config = config
         self.chat = chat
 
-    def answer(
-        self, dialogues: Iterable[Dialogue], limits: Limits, earlier_model: ServerModel | None
-    ) -> Generator[Dialogue, None, None]:
+    def answer(self, dialogues: Iterable[Dialogue], assignment: Assignment) -> Generator[Dialogue, None, None]:
         """Yield the dialogues as they finish, with at most `--concurrency` under way."""
         config = self.config
+        earlier_model = assignment.earlier_model
         assert config.server
         if earlier_model and config.server_model and config.server_model != earlier_model.name:
             raise _other_model(earlier_model, ServerModel(config.server_model))
@@ -63,7 +62,7 @@ class ServerBackend:
         if first is None:
             return  # a finished job needs no server
         with closing(Client(config.server, config.timeout)) as client:
-            session = _Session(client, config, self.chat, limits)
+            session = _Session(client, config, self.chat, assignment.limits)
             if earlier_model and session.model != earlier_model:
                 raise _other_model(earlier_model, session.model)
             finished = map_unordered(session.finish, chain([first], waiting), config.concurrency)
@@ -115,10 +114,10 @@ class _Session:
         self.limits = limits
         if type(entry.get("max_model_len")) is int:
             self.limits = replace(limits, max_length=min(limits.max_length, entry["max_model_len"]))
-        # vLLM has a switch for token ids, which others ignore or refuse. llama.cpp gives them with log-probabilities.
-        self._fields_for_token_ids = {"return_token_ids": True}
-        if entry.get("owned_by") == "llamacpp":
-            self._fields_for_token_ids = {"logprobs": True}
+        self._optional_fields = _optional_fields(entry.get("owned_by"))
+        # vLLM refuses tools without this unless it has a parser for calls. Others would leave the tools out of the
+        # prompt, or keep the model from calling them.
+        self._tool_choice = "none" if entry.get("owned_by") == "vllm" else None
         self._has_warned_of_template = False
 
     def finish(self, dialogue: Dialogue) -> Dialogue:
@@ -137,7 +136,7 @@ class _Session:
                     f"The server at {self.client.url} has no chat completions for the model {self.model.name} "
                     f"({error}). Check --server and --server-model."
                 ) from error
-            dialogue.fault = Unusable("rejected by the server", str(error))
+            dialogue.fault = Unusable(REJECTED, str(error))
         return dialogue
 
     def is_up(self) -> bool:
@@ -165,16 +164,28 @@ class _Session:
         dialogue.add(answer, is_cut, self.chat, self.limits)
 
     def _request(self, dialogue: Dialogue) -> dict[str, Any]:
-        """Ask for the next answer, with its token ids unless the server has shown that it refuses that."""
+        """Ask for the next answer, with as many optional fields as the server takes."""
         max_tokens = self.limits.max_tokens_after(dialogue.prompt)
         seed = 1 + (self.config.seed * 1_000_003 + dialogue.number) % (2**31 - 1)
-        body = chat_request(self.model.name, dialogue.so_far(), max_tokens, self.config.temperature, seed)
-        if extra_fields := self._fields_for_token_ids:
-            with suppress(Rejected):
-                return self.client.request(_ENDPOINT, body | extra_fields)
-        reply = self.client.request(_ENDPOINT, body)
-        self._fields_for_token_ids = {}  # it was those that the server refused, and not the prompt
-        return reply
+        conversation = dialogue.so_far()
+        tool_choice = self._tool_choice
+        body = chat_request(self.model.name, conversation, max_tokens, self.config.temperature, seed, tool_choice)
+        choices = self._optional_fields
+        while True:
+            try:
+                reply = self.client.request(_ENDPOINT, body | choices[0])
+            except Rejected as error:
+                if tool_choice is None and _VLLM_NEEDS_TOOL_CHOICE in str(error):  # vLLM behind a gateway
+                    self._tool_choice = "none"
+                    return self._request(dialogue)
+                if len(choices) == 1:
+                    raise
+                choices = choices[1:]
+                continue
+            if len(choices) < len(self._optional_fields):  # it was fields that the server refused, and not the prompt
+                self._optional_fields = choices
+                log.warning("The server refuses some sampling settings, so its own defaults may shape the answers.")
+            return reply
 
     def _warn_of_other_template(self, completion: _Completion, prompt: list[int]) -> None:
         """Warn, once, if the server's tokens for a prompt are not ours."""
@@ -202,6 +213,14 @@ class _Session:
         return answer["content"].strip() in text and reasoning.strip() in text
 
 
+def _optional_fields(owner: Any) -> list[dict[str, Any]]:
+    """The sets of fields to try, the fullest first. They pin the sampling settings and ask for token ids."""
+    extensions: dict[str, Any] = {"return_token_ids": True}
+    if owner == "llamacpp":  # it gives token ids with log-probabilities, and has its own name for the penalty
+        extensions = {"logprobs": True, "repeat_penalty": 1.0}
+    return [STANDARD_SAMPLING | EXTRA_SAMPLING | extensions, STANDARD_SAMPLING, {}]
+
+
 def _choose_model(config: RegenerateConfig, listed: list[str]) -> ServerModel:
     """`--server-model`, or else the server's only model, or else `--target`."""
     if len(listed) != 1:
@@ -221,7 +240,7 @@ def _read_completion(reply: dict[str, Any]) -> _Completion:
         completion = _Completion(
             answer=answer,
             finish_reason=choice.get("finish_reason"),
-            token_ids=choice.get("token_ids") or _ids_in_logprobs(choice),
+            token_ids=read_token_ids(choice),
             prompt_token_ids=reply.get("prompt_token_ids") or choice.get("prompt_token_ids"),
             num_prompt_tokens=usage.get("prompt_tokens"),
         )
@@ -232,9 +251,3 @@ def _read_completion(reply: dict[str, Any]) -> _Completion:
     if completion.finish_reason == "content_filter":  # a working server's verdict on this one prompt
         raise Unusable(FAILED, "finish_reason is content_filter")
     return completion
-
-
-def _ids_in_logprobs(choice: dict[str, Any]) -> list[Any]:
-    logprobs = choice.get("logprobs") or {}
-    entries = logprobs.get("content") or ()
-    return [entry.get("id") for entry in entries]

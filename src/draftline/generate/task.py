@@ -1,7 +1,9 @@
 """A job of answering: read the records, have those answered that the file still lacks, and account for every one."""
 
+import signal
+import threading
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,12 +14,11 @@ from draftline.data.read.faults import Unusable
 from draftline.data.read.layouts import Columns, recognise
 from draftline.data.read.ledger import RecordLedger, screen
 from draftline.data.read.records import read_records
-from draftline.errors import InputError, RunError
+from draftline.errors import InputError, RunError, Stopped
 from draftline.generate.backend import choose_backend
-from draftline.generate.dialogue import Dialogue, Limits
+from draftline.generate.dialogue import FAILED, Assignment, Dialogue, Limits
 from draftline.generate.digest import JobDigests
 from draftline.generate.output import AnswerFile, open_answers
-from draftline.generate.server import FAILED
 from draftline.system.progress import advance, log
 from draftline.target.source import Source
 
@@ -86,6 +87,24 @@ class _Tally:
         )
 
 
+@contextmanager
+def _stopping_on_sigterm() -> Iterator[None]:
+    """Have SIGTERM unwind the block as Ctrl-C does, so that engines are gone before this process is."""
+
+    def stop(number: int, frame: object) -> None:
+        raise Stopped(number)
+
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        yield  # the signal is the calling program's
+        return
+    signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 class Task:
     """One job: the data in `files`, with the target's answers.
 
@@ -103,6 +122,7 @@ class Task:
     ) -> None:
         self.files = files
         self.keeps_answers = keeps_answers
+        self.backend_faults: set[str] = set()  # the reasons for which `write`'s backend left records unanswered
         self.chat = source.chat.with_options(config.template_variables())
         self.columns = Columns(config.prompt_column, config.answer_column, ignores_answers=not keeps_answers)
         self.backend = choose_backend(config, source, self.chat)
@@ -129,18 +149,22 @@ class Task:
         # Every digest under which this command may have begun a file, the likeliest first.
         self.resumable_digests = [self.digest, self._other_limit_digest, digests.format_1()]
 
-    def write(self, out: Path) -> Regeneration:
-        """Add the rows that `out` lacks, and put them all in order."""
+    def write(self, out: Path, log_folder: Path | None = None) -> Regeneration:
+        """Add the rows that `out` lacks, and put them all in order. Engines log to `log_folder`, or beside `out`."""
+        log_stem = out.with_name(f"{out.name}.vllm")
+        if log_folder:
+            log_stem = log_folder / "vllm"
         tally = _Tally(self.files)
         num_records = sum(1 for _ in self._records())
-        with open_answers(out, self.digest, self.resumable_digests) as output:
+        with _stopping_on_sigterm(), open_answers(out, self.digest, self.resumable_digests) as output:
             if output.offsets:
                 log.info(f"{out} already has {len(output.offsets):,} of {num_records:,} records.")
             self._keep_earlier_limit(output)
-            self._answer_missing(output, tally, num_records)
+            self._answer_missing(output, tally, num_records, log_stem)
             output.finish()
         tally.check_most_are_answered(len(output.offsets))
         tally.data.close()
+        self.backend_faults = set(tally.unanswered.dropped)
         advance(_PROGRESS_LABEL, num_records, num_records)
         return Regeneration(
             out=out,
@@ -164,11 +188,12 @@ class Task:
         self.digest = self._other_limit_digest
         output.job = self.digest
 
-    def _answer_missing(self, output: AnswerFile, tally: _Tally, num_records: int) -> None:
+    def _answer_missing(self, output: AnswerFile, tally: _Tally, num_records: int, log_stem: Path) -> None:
         """Have the backend answer the records that have no row, and write each as it arrives."""
         advance(_PROGRESS_LABEL, len(output.offsets), num_records)
         missing = self._missing(output, tally.data)
-        with closing(self.backend.answer(missing, self.limits, output.server_model)) as finished:
+        assignment = Assignment(self.limits, output.server_model, num_records - len(output.offsets), log_stem)
+        with closing(self.backend.answer(missing, assignment)) as finished:
             for dialogue in finished:
                 if dialogue.fault is None:
                     output.add(dialogue.number, dialogue.result().to_record(), dialogue.server_model)

@@ -9,7 +9,9 @@ from draftline.data.prepare import Prepared, prepare
 from draftline.data.read.inputs import check_inputs, find_files, is_dataset
 from draftline.data.read.layouts import Columns
 from draftline.data.tokenise import Tokeniser
+from draftline.engine.client import base_url
 from draftline.errors import InputError
+from draftline.generate.dialogue import FAILED
 from draftline.generate.task import Task
 from draftline.run.folder import RunFolder
 from draftline.system.files import unfinished
@@ -19,6 +21,8 @@ from draftline.target.source import Source
 
 def check_data(config: TrainConfig) -> None:
     """Refuse what can be refused before anything is fetched or written."""
+    if config.server:
+        base_url(config.server)  # refuses a bad URL
     check_inputs(config.data)
     out = Path(config.out).expanduser().resolve()
     for name in config.data:
@@ -69,7 +73,9 @@ def _find_or_write_answers(
 ) -> Path:
     """The run's answers/DIGEST.jsonl. It takes that name only when it is whole, and is never added to after that."""
     shared_options = {option.name: getattr(config, option.name) for option in fields(AnswerOptions)}
-    settings = RegenerateConfig(**shared_options, out=config.out)
+    settings = RegenerateConfig(
+        **shared_options, out=config.out, target_precision=config.target_precision, timeout=config.timeout
+    )
     task = Task(settings, source, files, max_length, keeps_answers=not config.regenerate)
     path = _answers_path(task, folder)
     if path.exists():
@@ -79,10 +85,11 @@ def _find_or_write_answers(
             f"Cannot resume the run in {folder.path}: it has no answers for this --data with these options. "
             f"Repeat it with --config {folder.config}, or start a new one with another --out."
         )
-    result = task.write(unfinished(path))
-    if config.regenerate:  # otherwise the ledger of the user's own files reports them
-        for reason, count in result.dropped.items():
-            log.warning(f"Dropped {count:,} records: {reason}. The first is {result.dropped_at[reason][0]}.")
+    result = task.write(unfinished(path), folder.logs)
+    for reason, count in result.dropped.items():
+        if config.regenerate or reason in task.backend_faults:  # the ledger of the user's own files reports the rest
+            cause = reason.replace(FAILED, "the server kept failing")  # a run never asks again
+            log.warning(f"Dropped {count:,} records: {cause}. The first is {result.dropped_at[reason][0]}.")
     if result.cut:
         log.info(f"{result.cut:,} of {result.kept:,} answers were cut at --max-new-tokens or --max-length.")
     return unfinished(path).rename(path)
