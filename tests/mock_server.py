@@ -11,10 +11,17 @@ def completion(content, finish_reason="stop", **more):
     return {"choices": [{"message": {"role": "assistant", **message}, "finish_reason": finish_reason, **more}]}
 
 
-class Mock(ThreadingHTTPServer):
-    """It answers "re: PROMPT", unless `behave(handler, prompt, attempt)` replies itself and returns True."""
+def token_completion(tokens, finish_reason="stop"):
+    return {"choices": [{"text": "", "token_ids": tokens, "finish_reason": finish_reason}]}
 
-    request_queue_size = 128
+
+class Mock(ThreadingHTTPServer):
+    """It answers "re: PROMPT", unless `behave(handler, prompt, attempt)` replies itself and returns True.
+
+    A prompt of token ids comes to `behave` as a tuple, and only `behave` answers it.
+    """
+
+    request_queue_size = 1024
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -43,12 +50,12 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        prompt = self.body["messages"][-1]["content"]
+        prompt = tuple(self.body.get("prompt", ())) or self.body["messages"][-1]["content"]
         with self.server.lock:
             self.server.bodies.append(self.body)
             self.server.attempts[prompt] += 1
             attempt = self.server.attempts[prompt]
-        if self.path != "/v1/chat/completions":
+        if self.path not in ("/v1/chat/completions", "/v1/completions"):
             self.reply(404, {})
         elif not self.server.behave(self, prompt, attempt):
             self.reply(200, completion(f"re: {prompt}"))

@@ -106,6 +106,7 @@ def serve(folder, arguments):
     server = Server((arguments[arguments.index("--host") + 1], int(arguments[arguments.index("--port") + 1])), Relay)
     server.upstream = settings["upstream"]
     server.number = (folder / "launches.jsonl").read_text().splitlines().index(json.dumps(launch))
+    signal.signal(signal.SIGUSR1, lambda *_: sys.exit(CRASH))  # for a test to have it fail while it serves
     server.serve_forever()
 
 

@@ -107,6 +107,10 @@ def test_it_is_found_by_path_by_environment_or_on_path(vllm, tmp_path, monkeypat
             "(APIServer pid=1)   Value error, the length is too great\n",
             "pydantic.ValidationError: 1 validation error for ModelConfig Value error, the length is too great",
         ),
+        (
+            "WARNING 01-31 09:00:00 [client.py:1] engine core exited unexpectedly\nEngineDeadError: See above\nBye\n",
+            "engine core exited unexpectedly",
+        ),
         ("INFO 01-31 09:00:00 [loader.py:1] Loading weights\n", None),
     ],
 )

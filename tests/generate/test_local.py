@@ -11,8 +11,9 @@ from draftline.config import RegenerateConfig, TargetOptions, TrainConfig, read_
 from draftline.data.read.conversations import Conversation
 from draftline.data.store import Documents
 from draftline.errors import InputError
-from draftline.generate import local, task
-from draftline.generate.decoding import Answerer
+from draftline.generate import decoding, local, task
+from draftline.generate.attention import use_grouped_attention
+from draftline.generate.decoding import Answerer, CacheSize
 from draftline.generate.dialogue import Dialogue, Limits
 from draftline.target.hf.model import load_model
 from draftline.target.source import Source
@@ -90,6 +91,67 @@ def test_batches_shrink_until_they_fit_and_answers_keep_their_own_limits(target,
     prompts, limits = [[n] * n for n in range(1, 8)], [3, 1, 4, 1, 5, 2, 6]
     expected = [greedy(model, prompt, limit, {258}) for prompt, limit in zip(prompts, limits, strict=True)]
     assert Answerer(model, source.stop_tokens, 0).answer(prompts, limits) == expected
+
+
+def record_batches(model, monkeypatch):
+    """A list that gets the shape [rows, length] of each batch as it ends."""
+    shapes = []
+    generate = model.generate
+
+    def recorded(tokens, **settings):
+        output = generate(tokens, **settings)
+        shapes.append(tuple(output.shape))
+        return output
+
+    monkeypatch.setattr(model, "generate", recorded)
+    return shapes
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_finished_rows_leave_the_batch_and_the_others_go_on_unchanged(target, monkeypatch, temperature):
+    _, model = load(target)
+    prompts, limits = [[n] * n for n in range(1, 7)], [2, 12, 2, 2, 12, 2]
+    answerer = Answerer(model, {258}, temperature)
+    alone = [answerer.answer([prompts[row]], [limits[row]], [row])[0] for row in range(6)]
+    shapes = record_batches(model, monkeypatch)
+    assert answerer.answer(prompts, limits) == alone
+    assert shapes == [(6, 6 + 2), (2, 5 + 12)]
+
+
+def test_a_batch_never_outgrows_the_cache(target, monkeypatch):
+    _, model = load(target)
+    monkeypatch.setattr(decoding, "MIN_STEPS", 2)
+    prompts = [[n] * 3 for n in range(1, 5)]
+    shapes = record_batches(model, monkeypatch)
+    found = Answerer(model, {258}, 0, CacheSize(28, tokens_per_row=1)).answer(prompts, [8] * 4)
+    assert found == [greedy(model, prompt, 8, {258}) for prompt in prompts]
+    assert shapes[0] == (4, 6)
+    assert all(rows * (length + 1) <= 28 for rows, length in shapes)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5_wrapped"])
+def test_a_decoding_step_does_not_repeat_keys_for_each_query_head(targets, monkeypatch, family):
+    _, model = load(targets(family))
+    prompts = [[5], list(range(1, 12))]
+    expected = [greedy(model, prompt, 3, {258}) for prompt in prompts]
+    attend, key_heads = torch.nn.functional.scaled_dot_product_attention, []
+    monkeypatch.setattr(
+        torch.nn.functional,
+        "scaled_dot_product_attention",
+        lambda query, key, *more, **options: key_heads.append(key.shape[1]) or attend(query, key, *more, **options),
+    )
+    use_grouped_attention(model)
+    assert Answerer(model, {258}, 0).answer(prompts, [3, 3]) == expected
+    assert key_heads[-1] == 2
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [(None, torch.float32), ("fp8", torch.bfloat16)])
+def test_the_target_is_loaded_in_the_precision_asked_for_or_the_nearest(config, monkeypatch, caplog, precision, dtype):
+    dtypes = []
+    monkeypatch.setattr(local, "load_model", lambda *arguments: dtypes.append(arguments[2]) or load_model(*arguments))
+    regenerate(replace(config, target_precision=precision))
+    assert dtypes == [dtype]
+    assert ("has no FP8" in caplog.text) == (precision == "fp8")
 
 
 def test_samples_follow_the_seed(config, tmp_path):

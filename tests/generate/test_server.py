@@ -12,9 +12,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from draftline.api import regenerate
+from draftline.api import regenerate, train
 from draftline.cli import main
-from draftline.config import RegenerateConfig
+from draftline.config import RegenerateConfig, TrainConfig, read_toml
 from draftline.data.read import ledger
 from draftline.engine import client
 from draftline.errors import InputError, RunError
@@ -22,6 +22,7 @@ from draftline.generate import task
 from draftline.generate.server import FAILED
 from tests import tiny
 from tests.data.chats import WEATHER, assistant, call, tokenizer_for, user
+from tests.helpers import SMALL_RUN
 from tests.mock_server import completion
 
 
@@ -89,6 +90,54 @@ def test_a_server_that_refuses_unknown_fields_is_asked_without_them(job, server)
     server.behave = lambda handler, prompt, _: "return_token_ids" in handler.body and handler.reply(422, {})
     assert answers(job(prompts(3), concurrency=1)[1]) == ["re: p0", "re: p1", "re: p2"]
     assert server.attempts == {"p0": 2, "p1": 1, "p2": 1}
+
+
+def test_sglangs_token_ids_are_kept(job, server):
+    exact = [*tiny.make_tokenizer().encode("ok"), 258]
+    server.behave = lambda handler, prompt, _: handler.reply(200, completion("ok", response_token_ids=exact))
+    assert job(prompts(1))[1][0]["messages"][1]["token_ids"] == exact
+
+
+@pytest.mark.parametrize(
+    ("refused", "kept"),
+    [
+        (None, {"top_p": 1, "frequency_penalty": 0, "top_k": -1, "min_p": 0, "repetition_penalty": 1}),
+        ("top_k", {"top_p": 1, "frequency_penalty": 0}),
+        ("frequency_penalty", {}),
+    ],
+)
+def test_sampling_settings_are_pinned_as_far_as_the_server_takes_them(job, server, caplog, refused, kept):
+    server.behave = lambda handler, prompt, _: refused in handler.body and handler.reply(400, {})
+    assert job(prompts(2), concurrency=1)[0].kept == 2
+    settings = ("top_p", "frequency_penalty", "top_k", "min_p", "repetition_penalty")
+    assert {name: value for name, value in server.bodies[-1].items() if name in settings} == kept
+    assert server.attempts["p1"] == 1
+    assert ("refuses some sampling settings" in caplog.text) == bool(refused)
+
+
+@pytest.mark.parametrize(
+    ("owner", "is_vllm", "sent"),
+    [("vllm", True, ["none"] * 2), ("gateway", True, [None, "none", "none"]), ("sglang", False, [None] * 2)],
+)
+def test_tools_go_to_vllm_in_the_form_that_needs_no_parser(job, server, owner, is_vllm, sent):
+    refusal = b'"auto" tool choice requires --enable-auto-tool-choice and --tool-call-parser to be set'
+    server.models = [{"id": "served", "owned_by": owner}]
+    server.behave = lambda handler, *_: is_vllm and "tool_choice" not in handler.body and handler.reply(400, refusal)
+    assert job([record | {"tools": [WEATHER]} for record in prompts(2)], concurrency=1)[0].kept == 2
+    assert [body.get("tool_choice") for body in server.bodies] == sent
+
+
+def test_train_takes_its_answers_from_a_server_and_resumes_without_it(server, target, tmp_path, monkeypatch, caplog):
+    server.behave = lambda handler, prompt, _: prompt == "p1" and handler.reply(400, {})
+    data = tiny.write_jsonl(tmp_path / "data.jsonl", prompts(4))
+    options = {"server": server.url, "server_model": "mine", "temperature": 0.5, "steps": 1, **SMALL_RUN}
+    train(TrainConfig(target=target, data=data, out=tmp_path / "run", **options))
+    (path,) = (tmp_path / "run" / "answers").iterdir()
+    assert answers(map(json.loads, path.read_text().splitlines())) == ["re: p0", "re: p2", "re: p3"]
+    assert {(body["model"], body["temperature"]) for body in server.bodies} == {("mine", 0.5)}
+    assert "Dropped 1 records: rejected by the server" in caplog.text
+    monkeypatch.setattr(client.Client, "request", lambda *arguments, **options: pytest.fail("asked"))
+    assert train(TrainConfig(**read_toml(tmp_path / "run" / "config.toml", TrainConfig))).steps == 1
 
 
 def test_a_server_with_another_template_is_warned_of_once(job, server, caplog):
@@ -195,7 +244,7 @@ def test_a_server_that_goes_down_after_some_failing_records_still_ends_the_job(j
 
 def test_a_resumed_job_does_not_blame_the_data_for_what_the_server_rejects(job, server, monkeypatch):
     """Rows that exist are counted while requests are under way, which gives enough records to judge too soon."""
-    monkeypatch.setattr(ledger, "_ENOUGH_TO_JUDGE", 12)
+    monkeypatch.setattr(ledger, "_RECORDS_TO_JUDGE", 12)
     bad = {f"p{number}" for number in range(10)}
     server.behave = lambda handler, prompt, _: prompt in bad and REFUSALS["rejected"](handler)
     result, rows = job(prompts(24), concurrency=1)

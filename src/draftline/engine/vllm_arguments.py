@@ -3,6 +3,7 @@
 `precision` is `--target-precision` throughout: "fp32", "bf16", "fp8", or None for the checkpoint's own.
 """
 
+import math
 import os
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp8": "bfloat16"}
 _WORKSPACE_SHARE = 0.08  # of a GPU, for activations, logits and CUDA graphs
 _MIN_CACHE_SHARE = 0.15  # of a copy's GPUs; with less, too few sequences run at a time
 _LARGE_GPU_BYTES = 70 << 30
+_BLOCK_TOKENS = 16
 
 
 class BatchLimits(NamedTuple):
@@ -71,8 +73,19 @@ def sequences_that_fit(
     sequence one more recurrent state.
     """
     room = cache_room(model, device, precision, tensor_parallel) - drafter_bytes
-    sequence_bytes = model.cache_bytes(num_tokens, precision) + num_draft_tokens * model.state_bytes_per_sequence
+    block_size = _tokens_per_block(model)
+    sequence_bytes = model.cache_bytes(block_size * math.ceil(num_tokens / block_size), precision)
+    sequence_bytes += num_draft_tokens * model.state_bytes_per_sequence
     return max(1, int(room / max(1.0, sequence_bytes)))
+
+
+def _tokens_per_block(model: ServedModel) -> float:
+    """Beside recurrent layers, vLLM makes a block of one layer's keys and values as large as one layer's state."""
+    if not model.state_bytes_per_sequence or not model.kv_bytes_per_token:
+        return _BLOCK_TOKENS
+    state_bytes_per_layer = model.state_bytes_per_sequence / model.num_recurrent_layers
+    kv_bytes_per_layer = model.kv_bytes_per_token / (model.num_layers - model.num_recurrent_layers)
+    return state_bytes_per_layer / kv_bytes_per_layer
 
 
 def gpus_per_copy(

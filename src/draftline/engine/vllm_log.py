@@ -8,6 +8,7 @@ _PREFIX = re.compile(r"(?:\([^()]*pid=\d+\) ?)*(?:(?P<level>[A-Z]+) \d\d-\d\d [\
 _EXCEPTION = re.compile(r"[\w.]*(?:Error|Exception)\b(?::|$)|.*: error: ")
 # What the API server raises when the engine has failed. The cause stands further up.
 _CONSEQUENCES = ("EngineDeadError", "See root cause above", "See stack trace for root cause", "CancelledError")
+_LOST_PROCESS = re.compile(r"(?:died|exited) unexpectedly")  # all that a killed child leaves in the log
 _MAX_CHARACTERS = 600
 
 
@@ -20,7 +21,7 @@ def last_line(log: str) -> str:
 
 
 def root_cause(log: str) -> str | None:
-    """Return the last exception that is more than the echo of another, or None if the log shows none."""
+    """Return the last exception that is more than the echo of another, or else the loss of a process, or else None."""
     messages = _messages(log, skip_warnings=True)  # optional imports that fail are logged with their tracebacks
     for index in reversed(range(len(messages))):
         message = messages[index]
@@ -29,6 +30,9 @@ def root_cause(log: str) -> str | None:
         if "validation error" in message:  # pydantic says what is wrong on the lines that follow
             message = " ".join(part.strip() for part in messages[index : index + 3])
         return message[:_MAX_CHARACTERS]
+    for message in _messages(log, skip_warnings=False):
+        if _LOST_PROCESS.search(message):
+            return message[:_MAX_CHARACTERS]
     return None
 
 
