@@ -76,9 +76,9 @@ def test_out_keeps_its_meaning_wherever_the_user_has_set_it(stopped, first_forma
 def test_each_launch_is_recorded_without_keys(command, stopped, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "sk-secret")
     monkeypatch.setattr("sys.argv", ["pipeline.py", "--key=sk-secret"])
-    server = "--server=http://me:sk-secret@127.0.0.1:9/v1"  # never asked, since the data has its answers
     engine_args = "--engine-args=--api-key sk-secret sk-secret --max-num-batched-tokens 8 --hf-token=sk-secret"
-    assert command(stopped, "--eager", server, engine_args) == 0
+    assert command(stopped, "--server=http://me:sk-secret@127.0.0.1:9/v1") == 2
+    assert command(stopped, "--eager", engine_args) == 0
     identity = read_json(stopped / "run.json")
     first, second = identity["launches"]
     assert (first["steps_done"], second["steps_done"], second["gpu"]) == (0, 4, None)
@@ -86,7 +86,7 @@ def test_each_launch_is_recorded_without_keys(command, stopped, monkeypatch):
     assert second["versions"].items() >= wanted.items() and second["versions"]["draftline"]
     repeated = parse(shlex.split(second["command"])[1:])[0]
     assert (repeated.out, repeated.steps, repeated.eager) == (str(stopped), STEPS, True)
-    assert (repeated.server, repeated.engine_args) == ("http://127.0.0.1:9/v1", "--max-num-batched-tokens 8")
+    assert repeated.engine_args == "--max-num-batched-tokens 8"
     assert "--eager" not in first["command"]
     assert [name for name, data in contents(stopped).items() if data and b"sk-secret" in data] == []
     versions = [read_json(stopped / name)["format_version"] for name in ("run.json", "result.json", "validation.json")]

@@ -6,14 +6,11 @@ from dataclasses import replace
 
 from draftline.config import TrainConfig
 
-_SECRET_PART_OF_URL = re.compile(r"(?<=://)[^/?]*@|\?.*")
 _SECRET_FLAG = re.compile(r"--([\w-]+[-_])?(key|token|secret|password)(=.*)?", re.DOTALL)
 
 
 def without_secrets(config: TrainConfig) -> TrainConfig:
-    """`config` without a password or a query in --server, and without flags like --api-key in --engine-args."""
-    if config.server:
-        config = replace(config, server=_SECRET_PART_OF_URL.sub("", config.server))
+    """`config` without flags like --api-key in --engine-args. A --server that holds a password is refused earlier."""
     arguments = config.engine_arguments()
     harmless = _drop_secret_flags(arguments)
     if harmless != arguments:
