@@ -22,7 +22,6 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import Qwen3_5Config
 
 from benchmarks import answer_sides
 from benchmarks.workloads import target_config
@@ -62,13 +61,19 @@ def parse_arguments() -> argparse.Namespace:
 
 def write_random_27b(folder: Path, tokenizer: Any) -> str:
     """A config in the vision wrapper, for vLLM to fill with random weights. Ids beyond the tokenizer have no text."""
-    text = target_config(tiny=False).to_dict()
+    text = target_config(tiny=False).to_diff_dict()
     text.update(max_position_embeddings=8192, eos_token_id=tokenizer.eos_token_id, dtype="bfloat16")
     text["rope_parameters"]["mrope_interleaved"] = True
-    config = Qwen3_5Config(text_config=text, vision_config={"out_hidden_size": text["hidden_size"]})
-    config.architectures = ["Qwen3_5ForConditionalGeneration"]
-    config.dtype = "bfloat16"
-    config.save_pretrained(folder)
+    config = {
+        "architectures": ["Qwen3_5ForConditionalGeneration"],
+        "model_type": "qwen3_5",
+        "dtype": "bfloat16",
+        "tie_word_embeddings": False,
+        "text_config": text,
+        "vision_config": {"out_hidden_size": text["hidden_size"]},
+    }
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
     tokenizer.save_pretrained(folder)
     save_file({"placeholder": torch.zeros(1)}, folder / "model.safetensors")  # the job digest reads a weight file
     return str(folder)
