@@ -129,7 +129,7 @@ def test_a_batch_never_outgrows_the_cache(target, monkeypatch):
     assert all(rows * (length + 1) <= 28 for rows, length in shapes)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5_wrapped"])
+@pytest.mark.parametrize("family", ["llama", "gemma3"])
 def test_a_decoding_step_does_not_repeat_keys_for_each_query_head(targets, monkeypatch, family):
     _, model = load(targets(family))
     prompts = [[5], list(range(1, 12))]

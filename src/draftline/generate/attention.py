@@ -1,7 +1,8 @@
 """Grouped-query attention for a decoding step, which does not copy the cache.
 
-Given a padding mask, transformers' SDPA repeats all keys and values for each query head of a group, at every step.
-With one query for each head, the heads of a group can be passed as that many queries of one head.
+Given a padding mask, the SDPA of transformers 5.17 repeats all keys and values for each query head of a group, at every
+step. With one query for each head, the heads of a group can be passed as that many queries of one head. 5.27 does that
+itself, so this module can go once that is the oldest release supported.
 """
 
 from typing import Any
