@@ -23,6 +23,13 @@ _BEFORE = 0
 _AFTER = 1
 _NUM_SIDES = 2
 
+GGUF_NAMES = {
+    "layers.{layer}.attention_conv.base_kernel": "blk.{layer}.attn_conv_base",
+    "layers.{layer}.attention_conv.kernel_projection": "blk.{layer}.attn_conv_proj",
+    "layers.{layer}.mlp_conv.base_kernel": "blk.{layer}.ffn_conv_base",
+    "layers.{layer}.mlp_conv.kernel_projection": "blk.{layer}.ffn_conv_proj",
+}
+
 # For the forecast. Each is for one layer, which has two wrappers and so four convolutions.
 _CONVOLUTIONS_PER_LAYER = 4
 _ROWS_MOVED = 40  # rows of H read or written for each slot, forward and backward

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from draftline.drafter.arch.layouts import GgufLayout, SpeculatorsLayout
 from draftline.drafter.arch.protocol import (
     Architecture,
     BatchWork,
@@ -37,6 +38,7 @@ class DFlash:
     title: ClassVar[str] = "DFlash"
     class_name: ClassVar[str] = "DFlashDraftModel"
     speculators_defaults: ClassVar[Mapping[str, Any]] = {}
+    gguf_marker: ClassVar[str | None] = None
     first_draft_slot: ClassVar[int] = 1
     lookup_tables: ClassVar[tuple[str, ...]] = ()
 
@@ -57,6 +59,19 @@ class DFlash:
 
     def extend_config(self, config: dict[str, Any]) -> None:
         pass
+
+    @classmethod
+    def from_gguf(cls, keys: Mapping[str, Any], shapes: Mapping[str, torch.Size]) -> Architecture:
+        return cls()
+
+    def gguf_layout(self, spec: DrafterSpec) -> GgufLayout:
+        return GgufLayout()
+
+    def speculators_layout(self) -> SpeculatorsLayout | None:
+        """A subclass has no layout until it states one: an engine would serve its backbone alone."""
+        if self == DFlash():
+            return SpeculatorsLayout(self.class_name)
+        return None
 
     def make_wrapper(self, spec: DrafterSpec) -> SublayerWrapper | None:
         return None

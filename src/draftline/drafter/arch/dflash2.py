@@ -21,6 +21,7 @@ from torch import Tensor, nn
 
 from draftline.drafter.arch import convolution
 from draftline.drafter.arch.dflash import DFlash, head_loss
+from draftline.drafter.arch.layouts import GgufLayout, SpeculatorsLayout
 from draftline.drafter.arch.protocol import (
     Architecture,
     BatchWork,
@@ -39,6 +40,12 @@ if TYPE_CHECKING:
 
 _SELECTOR = "candidate_selector"
 _CODEBOOK_STD = 0.1  # a wider spread trains worse
+_GGUF_NAMES = {
+    **convolution.GGUF_NAMES,
+    f"{_SELECTOR}.predecessor_codebook": "selector_predecessor.weight",
+    f"{_SELECTOR}.successor_codebook": "selector_successor.weight",
+    f"{_SELECTOR}.hidden_projection": "selector_hidden",
+}
 
 # For the forecast.
 _TOP_K_READS = 2  # of every logit
@@ -81,6 +88,7 @@ class DFlash2(DFlash):
         "selector_top_k": 16,
         "sliding_window_non_causal": True,
     }
+    gguf_marker: ClassVar[str | None] = "selector_hidden.weight"
     lookup_tables: ClassVar[tuple[str, ...]] = ("predecessor_codebook", "successor_codebook")
 
     @property
@@ -102,6 +110,21 @@ class DFlash2(DFlash):
 
     def extend_config(self, config: dict[str, Any]) -> None:
         config["dflash_config"].update(asdict(self))
+
+    @classmethod
+    def from_gguf(cls, keys: Mapping[str, Any], shapes: Mapping[str, torch.Size]) -> Architecture:
+        return cls(**{size.name: keys[f"dflash.{size.name}"] for size in fields(cls)})
+
+    def gguf_layout(self, spec: DrafterSpec) -> GgufLayout:
+        """llama.cpp returns a slot's k candidates and their k x k scores in one row of the hidden size."""
+        row_size = self.selector_top_k * (self.selector_top_k + 1)
+        if spec.hidden_size < row_size:
+            return GgufLayout(refusal=f"selector_top_k = {self.selector_top_k} at a hidden size below {row_size}")
+        keys = {f"dflash.{name}": size for name, size in asdict(self).items()}
+        return GgufLayout(keys, _GGUF_NAMES)
+
+    def speculators_layout(self) -> SpeculatorsLayout:
+        return SpeculatorsLayout(self.class_name, asdict(self))
 
     def make_wrapper(self, spec: DrafterSpec) -> SublayerWrapper:
         return convolution.Convolution(spec.hidden_size, self.conv_kernel_size, self.conv_group_size)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from draftline.drafter.arch.layouts import GgufLayout, SpeculatorsLayout
 from draftline.drafter.arch.wrapping import SublayerWrapper
 from draftline.kernels.head import Head
 from draftline.kernels.rows import Rows
@@ -92,6 +93,7 @@ class Architecture(Protocol):
     title: ClassVar[str]  # for people
     class_name: ClassVar[str]  # under "architectures" in a z-lab config
     speculators_defaults: ClassVar[Mapping[str, Any]]  # that library's values for keys that its configs may omit
+    gguf_marker: ClassVar[str | None]  # a tensor that only this variant has in a GGUF file; None for the plain one
 
     # Slots before this one predict nothing. The k-th slot from it on (k = 1, 2, ...) predicts the token at anchor + k.
     first_draft_slot: ClassVar[int]
@@ -116,6 +118,16 @@ class Architecture(Protocol):
 
     def extend_config(self, config: dict[str, Any]) -> None:
         """Add the architecture's own keys to the backbone's z-lab config."""
+
+    @classmethod
+    def from_gguf(cls, keys: Mapping[str, Any], shapes: Mapping[str, torch.Size]) -> Architecture:
+        """Read the sizes from the keys of a GGUF file that has `gguf_marker`, and from its tensors' shapes."""
+
+    def gguf_layout(self, spec: DrafterSpec) -> GgufLayout:
+        """What the architecture adds to the backbone's GGUF file. An export refuses a tensor that it does not name."""
+
+    def speculators_layout(self) -> SpeculatorsLayout | None:
+        """What the architecture adds to a speculators config, or None if that library has no such model type."""
 
     def make_wrapper(self, spec: DrafterSpec) -> SublayerWrapper | None:
         """A new module to go around one attention or MLP sublayer, if the architecture has such."""
