@@ -18,6 +18,16 @@ RELEASED = Path(__file__).with_name("released_surface.json")
 
 ENGINE = {"engine", "vllm", "engine_args", "tensor_parallel"}
 SERVER = {"server", "server_model", "concurrency", "temperature"}
+SPEED = "concurrency requests tokens_per_second ms_per_token ms_per_step speedup speedup_low speedup_high same_text"
+ACCEPTANCE = "acceptance_length engine_acceptance_length teacher_forced_acceptance_length by_slot"
+COMPARISON = "version device tensor_parallel max_new_tokens temperature trials best warnings logs"
+SERVED_KEYS = {
+    "engine",
+    *(f"engine.{key}" for key in COMPARISON.split()),
+    *(f"engine.best.{key}" for key in ("concurrency", "trial")),
+    *(f"engine.trials.{key}" for key in ("method", "drafter", "num_drafts", "speeds", "command", *ACCEPTANCE.split())),
+    *(f"engine.trials.speeds.{key}" for key in SPEED.split()),
+}
 
 # Section to the names that later releases added to it.
 ADDED = {
@@ -26,6 +36,7 @@ ADDED = {
     "options of plan": ENGINE | SERVER,
     "options of regenerate": ENGINE | {"target_precision"},
     "options of eval": ENGINE,
+    "keys of Evaluation": SERVED_KEYS,
     "keys of Inspection": {"duplicates"},
 }
 

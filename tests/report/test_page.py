@@ -40,9 +40,11 @@ class Page(HTMLParser):
 @pytest.fixture(scope="module")
 def folder(target, tmp_path_factory):
     """A finished run on markup, from two files of which one names its source."""
-    root, row = tmp_path_factory.mktemp("secret"), {"prompt": f"</pre>{SCRIPT}", "response": f"é€ {SCRIPT}"}
-    named = tiny.write_jsonl(root / "named.jsonl", [row | {"source": SOURCE}] * 150)
-    bare = tiny.write_jsonl(root / "private.jsonl", [*[row] * 150, {"messages": [{"role": "wizard", "content": "?"}]}])
+    root = tmp_path_factory.mktemp("secret")
+    # The prompts differ, because copies of one record cannot be held out.
+    rows = [{"prompt": f"{chr(0x100 + n)}</pre>{SCRIPT}", "response": f"é€ {SCRIPT}"} for n in range(300)]
+    named = tiny.write_jsonl(root / "named.jsonl", [row | {"source": SOURCE} for row in rows[:150]])
+    bare = tiny.write_jsonl(root / "private.jsonl", [*rows[150:], {"messages": [{"role": "wizard", "content": "?"}]}])
     options = {"target": target, "data": [named, bare], "out": root / "run", "steps": 30, "validate_every": 10}
     train(TrainConfig(**SMALL_RUN | options | {"anchors": 32}))
     return root / "run"

@@ -5,8 +5,10 @@ import textwrap
 from pathlib import Path
 
 from draftline.drafter.arch import ARCHITECTURES, DEFAULT_ARCHITECTURE
-from draftline.engine.serving import serve_commands
 from draftline.report.run import Run
+from draftline.report.served import ServedFigures
+from draftline.report.serving import caveats, commands_for
+from draftline.report.speeds import SPEED_HEADER, describe_stored_setting, speed_rows, verdicts
 
 
 def model_card(run: Run) -> str:
@@ -25,7 +27,11 @@ def model_card(run: Run) -> str:
         "",
         "Acceptance length is the tokens produced for each verification. It varies with the prompts.",
     ]
-    for engine, commands in serve_commands(public_target or "TARGET", Path("DRAFTER"), config.block_size or 0).items():
+    for caveat in caveats(run):
+        lines += ["", caveat]
+    if run.served:
+        lines += _served_section(run.served)
+    for engine, commands in commands_for(run, public_target or "TARGET", Path("DRAFTER")).items():
         lines += ["", f"## {engine}", "", textwrap.indent(commands, "    ")]
     return "\n".join(lines) + "\n"
 
@@ -39,6 +45,14 @@ def _heading(run: Run, public_target: str | None) -> list[str]:
         metadata.append(f"base_model: {json.dumps(public_target)}")
         title += f" for {public_target}"
     return ["---", *metadata, "---", "", title]
+
+
+def _served_section(figures: ServedFigures) -> list[str]:
+    """What `eval --engine vllm` measured."""
+    rows = [SPEED_HEADER, ["---"] * len(SPEED_HEADER), *speed_rows(figures.engine)]
+    table = [f"| {' | '.join(row)} |" for row in rows]
+    sentences = [verdict.sentence for verdict in verdicts(figures.engine)]
+    return ["", "## Served speed", "", describe_stored_setting(figures), "", *table, "", " ".join(sentences)]
 
 
 def _table(run: Run) -> list[str]:

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from draftline.engine.serving import serve_commands
 from draftline.report.charts import chart
 from draftline.report.run import Run
+from draftline.report.serving import caveats, commands_for
+from draftline.report.speeds import SPEED_HEADER, describe_stored_setting, speed_rows, verdicts
 from draftline.report.text import duration
 
 _RATES = {
@@ -45,9 +46,23 @@ def render_page(run: Run) -> str:
         by_slot=[Bar(str(slot), 100 * share, f"{share:.0%}") for slot, share in enumerate(by_slot, 1)],
         by_source=_acceptance_bars({name or "no source": group for name, group in by_source.items()}),
         by_context=_acceptance_bars({f"up to {int(bound):,}": group for bound, group in by_context.items()}),
-        commands=serve_commands(run.config.target, run.folder.drafter, run.config.block_size or 0),
+        served=_served_section(run),
+        commands=commands_for(run, run.config.target, run.folder.drafter),
+        caveats=caveats(run),
     )
     return page.encode(errors="xmlcharrefreplace").decode()  # a file's name need not be Unicode
+
+
+def _served_section(run: Run) -> dict[str, Any] | None:
+    if run.served is None:
+        return None
+    engine = run.served.engine
+    return {
+        "setting": describe_stored_setting(run.served),
+        "header": SPEED_HEADER,
+        "rows": speed_rows(engine),
+        "verdicts": verdicts(engine),
+    }
 
 
 def _row_of_step_zero(run: Run) -> dict[str, Any]:

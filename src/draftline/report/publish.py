@@ -1,10 +1,15 @@
 """Write a run's report and its model card."""
 
+from draftline.errors import InputError
+from draftline.evaluate.result import Evaluation
 from draftline.report.card import model_card
 from draftline.report.page import render_page
 from draftline.report.run import Run, read_run
+from draftline.report.served import RunDrafter, write_served
 from draftline.run import outputs
+from draftline.run.adoption import adopt
 from draftline.run.folder import RunFolder
+from draftline.run.identity import read_identity
 from draftline.system.progress import log
 
 
@@ -17,6 +22,21 @@ def publish(folder: RunFolder) -> None:
             _write_model_card(run)
     except (OSError, ValueError) as error:
         log.warning(f"Could not write {folder.report} or the model card: {error}")
+
+
+def publish_served(run_drafter: RunDrafter, result: Evaluation) -> None:
+    """Add what `eval --engine vllm` measured to a run's report and model card, unless the run is still training."""
+    folder = run_drafter.folder
+    try:
+        with folder.locked():
+            adopt(folder, read_identity(folder))
+            write_served(run_drafter, result)
+            publish(folder)
+    except (OSError, InputError) as error:
+        reason = str(error).partition(". ")[0]  # the remedy that follows is one for `train`
+        log.warning(f"The figures were not added to {folder.report}: {reason}.")
+    else:
+        log.info(f"Added the figures to {folder.report}.")
 
 
 def _write_model_card(run: Run) -> None:

@@ -2,13 +2,20 @@
 
 import json
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
-from draftline.config import TrainConfig, read_toml
+from draftline.config import TargetOptions, TrainConfig, read_toml
+from draftline.engine.model import ServedModel
+from draftline.errors import InputError
+from draftline.kernels.compiling import LOCK
+from draftline.report.served import ServedFigures, read_served
 from draftline.run.folder import RunFolder
 from draftline.run.identity import read_identity
 from draftline.run.metrics import Row
 from draftline.run.result import read_result
+from draftline.target.serving import describe_served_model
+from draftline.target.source import Source
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,8 @@ class Run:
     rows: list[Row]  # of metrics, one for each step
     validation: dict[str, Any]  # of the exported drafter; empty before the first
     measured: float | None  # the acceptance length by real decoding, once the run has ended
+    served: ServedFigures | None  # of the exported drafter, once `eval --engine vllm` has measured it
+    served_model: ServedModel | None  # None if the target can no longer be opened
 
     @property
     def step(self) -> int:
@@ -32,14 +41,26 @@ class Run:
 
 
 def read_run(folder: RunFolder) -> Run:
+    config = TrainConfig(**read_toml(folder.config, TrainConfig))
     return Run(
         folder=folder,
-        config=TrainConfig(**read_toml(folder.config, TrainConfig)),
+        config=config,
         counts=read_identity(folder).counts,
         rows=folder.read_metrics(),
         validation=_read_validation(folder),
         measured=read_result(folder).get("acceptance_length"),
+        served=read_served(folder),
+        served_model=_describe_target(config.target, config.trust_remote_code),
     )
+
+
+@cache  # the report is renewed at every checkpoint
+def _describe_target(target: str, trust_remote_code: bool) -> ServedModel | None:
+    try:
+        with LOCK:
+            return describe_served_model(Source.open(TargetOptions(target=target, trust_remote_code=trust_remote_code)))
+    except InputError:
+        return None
 
 
 def _read_validation(folder: RunFolder) -> dict[str, Any]:

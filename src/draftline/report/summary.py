@@ -2,11 +2,16 @@
 
 import textwrap
 
+from draftline.engine.serving import runnable
 from draftline.evaluate.local import Score
-from draftline.evaluate.result import Evaluation
+from draftline.evaluate.result import EngineComparison, Evaluation
 from draftline.evaluate.served import Served
 from draftline.generate.task import Regeneration
+from draftline.report.run import read_run
+from draftline.report.serving import caveats, eval_command
+from draftline.report.speeds import SPEED_HEADER, describe_setting, speed_rows, verdicts
 from draftline.report.text import optional, table
+from draftline.run.folder import RunFolder
 from draftline.run.result import TrainResult
 
 
@@ -15,19 +20,63 @@ def describe_training(result: TrainResult) -> str:
     lines = [f"Drafter: {result.drafter}", f"Report: {result.report}"]
     if result.acceptance_length is not None:
         lines.append(f"Acceptance length: {result.acceptance_length:.3f}")
-    for engine, commands in result.serve_commands.items():
+    for engine, commands in runnable(result.serve_commands).items():
         lines += ["", f"Serve it with {engine}:", textwrap.indent(commands, "  ")]
-    return "\n".join(lines)
+    return "\n".join([*lines, *_next_steps(RunFolder(result.report.parent))])
+
+
+def _next_steps(folder: RunFolder) -> list[str]:
+    """The lines on where the drafter cannot be served, and on how to measure it where it can."""
+    try:
+        run = read_run(folder)
+    except (OSError, ValueError):  # writing the report has warned of this
+        return []
+    lines = []
+    for caveat in caveats(run):
+        lines += ["", caveat]
+    if command := eval_command(run):
+        lines += ["", "Measure the served speed-up, on a file of prompts that it was not trained on:", f"  {command}"]
+    return lines
 
 
 def describe_evaluation(result: Evaluation) -> str:
     """Write a table for the drafters that were decoded in this process, and one for the servers."""
     parts = [f"Prompts: {result.prompts:,}"]
+    if result.engine:
+        return "\n\n".join([*parts, *_describe_engine(result.engine)])
     if result.drafters:
         parts.append(_describe_scores(result.drafters))
     if result.served:
         parts.append(_describe_served(result.served))
     return "\n\n".join(parts)
+
+
+def _describe_engine(engine: EngineComparison) -> list[str]:
+    """The paragraphs on our own servers. They end with what to deploy."""
+    parts = [describe_setting(engine), table(SPEED_HEADER, speed_rows(engine)), _describe_acceptance(engine)]
+    notes = [*engine.warnings, f"The servers' logs are in {engine.logs}."]
+    speeds = [speed for trial in engine.trials for speed in trial.speeds]
+    if any(speed.same_text not in (None, 1) for speed in speeds):
+        notes.insert(0, "In 16 bits, rounding varies with the batch and can flip a near tie, so some texts differ.")
+    parts.append("\n".join(notes))
+    for verdict in verdicts(engine):
+        parts.append(f"{verdict.sentence} Deploy it with:\n  {verdict.trial.command}")
+    return parts
+
+
+def _describe_acceptance(engine: EngineComparison) -> str:
+    drafting = engine.trials[1:]
+    rows = []
+    for trial in drafting:
+        lengths = (trial.acceptance_length, trial.teacher_forced_acceptance_length, trial.engine_acceptance_length)
+        rows.append([trial.label, *(optional(length, ".3f") for length in lengths)])
+    lines = [table(["Acceptance length", "Served", "Ours", "As vLLM logs it"], rows), ""]
+    for trial in drafting:
+        if trial.by_slot:
+            shares = " ".join(f"{share:.0%}" for share in trial.by_slot)
+            lines.append(f"Accepted by slot ({trial.label}): {shares}")
+    lines.append("vLLM's own figure counts drafts past the end of an answer, and leaves out steps without a draft.")
+    return "\n".join(lines)
 
 
 def _describe_scores(scores: list[Score]) -> str:
@@ -40,7 +89,7 @@ def _describe_scores(scores: list[Score]) -> str:
             label += f" ({score.drafter}, block {score.block_size})"
         shares = " ".join(f"{share:.0%}" for share in score.by_slot)
         lines.append(f"{label}: {shares}")
-    lines.append("The speed-up is that of a plain loop in this process. --server measures an engine's.")
+    lines.append("The speed-up is that of a plain loop in this process. --engine vllm measures an engine's.")
     if scores[0].precision != "fp32" and any(score.lossless is False for score in scores):
         lines.append(f"{scores[0].precision} rounding can flip a near tie; --precision fp32 tells that from a fault.")
     return "\n".join(lines)
