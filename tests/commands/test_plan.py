@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import pytest
 
 from benchmarks.workloads import target_config
 from draftline.api import plan, train
-from draftline.cli import main
+from draftline.cli import main, parse
 from draftline.commands import train as command
 from draftline.config import PlanConfig, TrainConfig, read_toml
 from draftline.errors import InputError
@@ -17,6 +18,7 @@ from draftline.forecast import estimate
 from draftline.system.gpus import GPUS
 from draftline.train import launch
 from tests import tiny
+from tests.engine.stand_in import StandIn
 from tests.helpers import SMALL_RUN, read_metrics
 
 EXAMPLE = Path(__file__).parents[2] / "examples/qwen3.6-27b.toml"
@@ -130,3 +132,60 @@ def test_a_disk_without_room_is_noticed_first(target, data, tmp_path, monkeypatc
 def test_bad_options_are_named(large, changes, words):
     with pytest.raises(InputError, match=words):
         plan(PlanConfig(**large | changes))
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    return tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": f"Question {number}"} for number in range(4000)])
+
+
+def test_the_bill_has_every_stage_and_the_answers_of_both_writers(large, prompts, tmp_path, capsys):
+    flags = ["plan", f"--target={large['target']}", f"--data={prompts}", "--card=h200", "--gpus=2"]
+    flags += ["--target-precision=fp8", "--max-new-tokens=250", f"--vllm={StandIn(tmp_path / 'vllm').executable}"]
+    assert main([*flags, "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    answers, features, training = (result["stages"][name] for name in ("answers", "features", "training"))
+    assert (answers["writer"], answers["answers"], answers["tokens"]) == ("vllm", 4000, 1_000_000)
+    # One H200 writes some 5,000 tokens a second in vLLM, and computes the features of some 20,000.
+    assert 3600 * answers["gpu_hours"] == pytest.approx(200, rel=0.3)
+    assert 3600 * features["gpu_hours"] == pytest.approx(3 * result["tokens"] / 20_000, rel=0.3)
+    assert answers["gpu_hours"] == answers["gpu_hours_with_vllm"] < answers["gpu_hours_builtin"] / 5
+    assert answers["gpu_hours"] == pytest.approx(2 * answers["hours"], rel=0.01)
+    assert features["gpu_hours"] + training["gpu_hours"] == pytest.approx(result["recommended"]["gpu_hours"], rel=0.01)
+
+    assert main([*flags, "--engine=builtin"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(rf"Answers \(the built-in writer\) .* {answers['gpu_hours_builtin']:g}\n", printed)
+    assert f"vLLM takes {answers['gpu_hours_with_vllm']:g} GPU-hours" in printed
+
+
+def test_answers_cost_nothing_until_they_are_to_be_replaced(target, tmp_path):
+    turns = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A" * 9}]
+    config = PlanConfig(target=target, data=tiny.write_jsonl(tmp_path / "d.jsonl", [turns * 2] * 5), card="h100")
+    kept, replaced = (plan(replace(config, regenerate=choice)).stages.answers for choice in (False, True))
+    assert (kept.answers, kept.gpu_hours) == (0, 0)
+    assert (replaced.answers, replaced.tokens) == (10, 100) and replaced.gpu_hours > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "first_flag"),
+    [
+        ({"card": "l40s", "gpus": 8}, "--target-precision fp8"),
+        ({"card": "h100", "drafter_ranks": 2, "precision": "bf16"}, "--target-ranks 1"),
+        ({"card": "a100", "target_ranks": 1, "drafter_ranks": 1, "token_budget": 1 << 18}, "--token-budget"),
+    ],
+)
+def test_the_nearest_options_do_fit(large, options, first_flag):
+    forecast = plan(PlanConfig(**large | options))
+    assert forecast.recommended is None and forecast.nearest_options[0].startswith(first_flag)
+    given = [f"--{name.replace('_', '-')}={value}" for name, value in (large | options).items()]
+    config, _ = parse(["plan", *given, *" ".join(forecast.nearest_options).split()])
+    assert plan(config).recommended is not None
+
+
+def test_a_deeper_drafter_and_a_busier_server_need_a_longer_acceptance(large):
+    served = plan(PlanConfig(**large, card="h200", layers=4, block_size=10)).served
+    break_even = {(one.layers, one.block_size, one.concurrency): one.break_even for one in served}
+    assert next(iter(break_even)) == (4, 10, 1)
+    assert 1 < break_even[1, 8, 1] < break_even[5, 8, 1] <= break_even[5, 16, 1] < break_even[5, 16, 16]
+    assert break_even[5, 16, 1] < 1.5

@@ -1,22 +1,16 @@
 """`draftline plan`: what `train` would need and take, from the target's config and the data. No weights are read."""
 
-import tempfile
-from pathlib import Path
-
 import torch
 
-from draftline.config import PlanConfig, longest_answer
-from draftline.data.prepare import prepare
-from draftline.data.read.inputs import check_inputs, find_files
-from draftline.data.read.layouts import Columns
+from draftline.config import PlanConfig
+from draftline.data.read.inputs import check_inputs
 from draftline.data.store import Documents
-from draftline.data.tokenise import Tokeniser
 from draftline.forecast.assemble import assemble_forecast
 from draftline.forecast.estimate import Cluster, Estimator
 from draftline.forecast.measure import measure_device
 from draftline.forecast.precision import with_hardware_defaults
 from draftline.forecast.result import Forecast
-from draftline.forecast.workload import Workload, count_workload
+from draftline.forecast.workload import Workload, count_workload, tokenised_as_given
 from draftline.run.recipe import Recipe, choose_recipe, fit_documents
 from draftline.system.gpus import GPUS
 from draftline.system.hardware import pick_device
@@ -24,7 +18,6 @@ from draftline.target.features import check_servable
 from draftline.target.source import Source
 
 _DEFAULT_GPU = "h100"
-_USUAL_ANSWER_LENGTH = 1024
 
 
 def plan(config: PlanConfig) -> Forecast:
@@ -41,7 +34,7 @@ def plan(config: PlanConfig) -> Forecast:
 
     resolved = with_hardware_defaults(config, source, cluster.device)
     recipe, spec = choose_recipe(resolved, source, on_gpu)
-    recipe, workload = _read_data(config, source, recipe, on_gpu, notes)
+    recipe, workload = _read_data(config, source, recipe, on_gpu)
     estimator = Estimator(resolved, source, recipe, spec, cluster, workload.batches)
     return assemble_forecast(estimator, workload, is_measured=is_measured, notes=notes)
 
@@ -61,25 +54,16 @@ def _describe_cluster(config: PlanConfig, gpu_name: str | None) -> Cluster:
     device = GPUS[gpu_name] if gpu_name else measure_device(pick_device(config.device))
     network = config.network_gbps * 1e9 / 8
     if device.is_gpu:
-        return Cluster(device, config.gpus or max(1, torch.cuda.device_count()), config.gpus_per_node, network)
+        num_gpus = config.gpus or max(1, torch.cuda.device_count())
+        if config.card and not config.gpus and config.drafter_ranks:
+            num_gpus = (config.target_ranks or 0) + config.drafter_ranks
+        return Cluster(device, num_gpus, config.gpus_per_node, network)
     num_ranks = (config.target_ranks or 0) + (config.drafter_ranks or 1)
     return Cluster(device, num_devices=1, devices_per_node=num_ranks, network=network)
 
 
-def _read_data(
-    config: PlanConfig, source: Source, recipe: Recipe, on_gpu: bool, notes: list[str]
-) -> tuple[Recipe, Workload]:
-    """Tokenise the data into a temporary store. The recipe's token budget may shrink to fit it."""
-    chat = source.chat.with_options(config.template_variables())
-    columns = Columns(config.prompt_column, config.answer_column, ignores_answers=config.regenerate)
-    answer_length = min(longest_answer(config, on_cpu=not on_gpu), _USUAL_ANSWER_LENGTH, recipe.max_length)
-    with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
-        prepared = prepare(find_files(config.data), Tokeniser(chat, columns, recipe.max_length), Path(scratch))
+def _read_data(config: PlanConfig, source: Source, recipe: Recipe, on_gpu: bool) -> tuple[Recipe, Workload]:
+    """The recipe's token budget may shrink to fit the documents."""
+    with tokenised_as_given(config, source, recipe.max_length) as prepared:
         recipe = fit_documents(recipe, Documents(prepared.folder), may_shrink=not (on_gpu or config.token_budget))
-        workload = count_workload(config, recipe, prepared, answer_length)
-    if num_unanswered := prepared.totals["unanswered"]:
-        notes.append(
-            f"The target has {num_unanswered:,} answers to write first. They are taken to be {answer_length:,} tokens "
-            "long (a lower --max-new-tokens changes that), and the time to write them is not counted."
-        )
-    return recipe, workload
+        return recipe, count_workload(config, recipe, prepared, on_gpu)

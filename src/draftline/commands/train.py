@@ -11,6 +11,7 @@ from draftline.config import TrainConfig
 from draftline.distributed.layout import Layout
 from draftline.engine.serving import serve_commands
 from draftline.forecast.estimate import Cluster, Estimator
+from draftline.forecast.placement import choose_layout
 from draftline.forecast.precision import with_hardware_defaults
 from draftline.kernels.compiling import LOCK
 from draftline.report.publish import publish
@@ -78,7 +79,7 @@ def _make_plan(config: TrainConfig) -> _Plan:
         config = with_hardware_defaults(config, source, device)
         recipe, spec = find_recipe(config, source, device.is_gpu)
         estimator = Estimator(config, source, recipe, spec, _find_cluster(device))
-    layout = estimator.choose()
+    layout = choose_layout(estimator)
     folder = RunFolder(config.out)
     if not folder.has_results():
         estimator.check_disk(folder.path)

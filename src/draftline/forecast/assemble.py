@@ -5,9 +5,13 @@ from pathlib import Path
 
 from draftline.config import TrainConfig
 from draftline.forecast.estimate import Estimate, Estimator, recommend
-from draftline.forecast.result import Forecast, LayoutForecast
+from draftline.forecast.placement import nearest_options
+from draftline.forecast.result import Forecast, LayoutForecast, rounded
+from draftline.forecast.served import forecast_serving
+from draftline.forecast.stages import forecast_stages
 from draftline.forecast.workload import Workload
 from draftline.system.files import free_disk
+from draftline.target.serving import describe_served_model
 
 _GIB = 2**30
 _STORED_BYTES_PER_TOKEN = 5  # its id and its loss mask
@@ -26,12 +30,22 @@ def assemble_forecast(estimator: Estimator, workload: Workload, *, is_measured: 
     num_nodes = math.ceil(size / estimator.cluster.devices_per_node)
 
     disk = {"documents": _STORED_BYTES_PER_TOKEN * workload.tokens, **estimator.disk_bytes()}
-    notes = [*notes, *_notes_on_layouts(estimator, estimates, best, num_nodes), *_notes_on_disk(config, disk)]
+    notes = [
+        *notes,
+        *_notes_on_answers(workload),
+        *_notes_on_layouts(estimator, estimates, best, num_nodes),
+        *_notes_on_disk(config, disk),
+    ]
+    options_that_fit = []
     if best is None:
-        notes.insert(0, estimator.shortfall(allowed))
+        options_that_fit = nearest_options(estimator)
+        notes.insert(0, estimator.shortfall(allowed, options_that_fit))
     disk["target"] = estimator.target.stored_bytes
     disk["total"] = sum(disk.values())
 
+    model = describe_served_model(estimator.source)
+    priced = best or min(allowed, key=lambda estimate: estimate.load)
+    steps = _count_steps(config, workload, priced)
     return Forecast(
         card=device.name,
         card_memory_gib=round(device.memory / _GIB, 1),
@@ -44,11 +58,14 @@ def assemble_forecast(estimator: Estimator, workload: Workload, *, is_measured: 
         target_precision=str(config.target_precision),
         drafter_weights=estimator.drafter.census.num_weights,
         tokens=workload.tokens,
-        epochs=_count_epochs(config, workload, best or allowed[0]),
-        disk_gib={name: _round(count / _GIB) for name, count in disk.items()},
+        epochs=_count_epochs(config, workload, priced),
+        disk_gib={name: rounded(count / _GIB) for name, count in disk.items()},
         layouts=list(layouts.values()),
         recommended=layouts[best.layout] if best else None,
         notes=notes,
+        stages=forecast_stages(config, model, estimator.cluster, workload.answers, priced, steps),
+        served=forecast_serving(config, model, estimator.shape.spec, estimator.cluster),
+        nearest_options=options_that_fit,
     )
 
 
@@ -60,14 +77,14 @@ def _forecast_layout(estimator: Estimator, estimate: Estimate, workload: Workloa
     return LayoutForecast(
         target_ranks=layout.num_targets,
         drafter_ranks=layout.num_drafters,
-        target_memory_gib=_round(estimate.target_bytes / _GIB) if layout.num_targets else None,
-        drafter_memory_gib=_round(estimate.drafter_bytes / _GIB),
+        target_memory_gib=rounded(estimate.target_bytes / _GIB) if layout.num_targets else None,
+        drafter_memory_gib=rounded(estimate.drafter_bytes / _GIB),
         fits=estimate.fits,
         steps=steps,
-        step_seconds=_round(estimate.step_seconds),
-        tokens_per_second=_round(estimate.batches_per_second * workload.tokens_per_batch),
-        hours=_round(hours),
-        gpu_hours=_round(hours * num_gpus),
+        step_seconds=rounded(estimate.step_seconds),
+        tokens_per_second=rounded(estimate.batches_per_second * workload.tokens_per_batch),
+        hours=rounded(hours),
+        gpu_hours=rounded(hours * num_gpus),
     )
 
 
@@ -78,6 +95,16 @@ def _count_steps(config: TrainConfig, workload: Workload, estimate: Estimate) ->
 def _count_epochs(config: TrainConfig, workload: Workload, estimate: Estimate) -> float:
     num_batches = _count_steps(config, workload, estimate) * estimate.batches_per_step
     return round(num_batches / workload.batches_per_epoch, 2)
+
+
+def _notes_on_answers(workload: Workload) -> list[str]:
+    answers = workload.answers
+    if not answers.num_answers:
+        return []
+    return [
+        f"The target has {answers.num_answers:,} answers to write first. They are taken to be "
+        f"{answers.answer_tokens:,.0f} tokens long (a lower --max-new-tokens changes that)."
+    ]
 
 
 def _notes_on_layouts(
@@ -104,8 +131,3 @@ def _notes_on_disk(config: TrainConfig, disk: dict[str, int]) -> list[str]:
     if free >= needed:
         return []
     return [f"The run folder takes {needed / _GIB:.1f} GiB, and {free / _GIB:.1f} are free there."]
-
-
-def _round(value: float) -> float:
-    """To three significant digits."""
-    return float(f"{value:.3g}")

@@ -22,7 +22,6 @@ from draftline.target.source import Source
 _CUDA_CONTEXT_BYTES = 700 << 20  # in each process
 _MIN_GAIN_OF_A_SPLIT = 1.05  # any error in the forecast leaves one of a split's roles waiting
 _SAFE_LOAD = 0.95
-_MAX_LOAD_TO_TRY = 1.1  # the forecast is not exact enough to refuse a load below this
 _GIB = 2**30
 
 
@@ -53,6 +52,7 @@ class Estimate:
     load: float  # the smallest share of its memory that the fullest device can do with
     batches_per_step: int
     step_seconds: float
+    feature_share: float  # of the layout's GPU time, what goes to the target
 
     @property
     def fits(self) -> bool:
@@ -77,6 +77,7 @@ class Estimator:
     ) -> None:
         """`config` must have its precisions filled in. Before the data is read, `batches` are guessed."""
         self.config = config
+        self.source = source
         self.recipe = recipe
         self.cluster = cluster
         self.batches = batches or BatchStats(recipe.anchors, context=recipe.max_length / 4, longest_document=0)
@@ -98,13 +99,15 @@ class Estimator:
 
         batches_per_step = self.recipe.batches_per_step or layout.num_drafters
         drafter_seconds = self.drafter.batch_seconds(chosen_plan, self.batches.num_anchors, self.batches.context)
+        step_seconds = self._step_seconds(layout, batches_per_step, drafter_seconds)
         return Estimate(
             layout=layout,
             target_bytes=target_bytes,
             drafter_bytes=resident_bytes + shape.activation_bytes(chosen_plan),
             load=self._load(layout, target_bytes, min_drafter_bytes),
             batches_per_step=batches_per_step,
-            step_seconds=self._step_seconds(layout, batches_per_step, drafter_seconds),
+            step_seconds=step_seconds,
+            feature_share=self._feature_share(layout, batches_per_step, step_seconds),
         )
 
     def _fixed_bytes(self, layout: Layout) -> tuple[int, int]:
@@ -128,7 +131,7 @@ class Estimator:
 
     def _step_seconds(self, layout: Layout, num_batches: int, drafter_seconds: float) -> float:
         """Nothing is hidden behind a transfer: ranks wait for features, gradients and weights."""
-        target_seconds = self.target.batch_seconds(self.shape.token_budget, self.batches.context)
+        target_seconds = self._target_seconds()
         batches_per_drafter = math.ceil(num_batches / layout.num_drafters)
         update_seconds = self._update_seconds(layout)
         if not layout.num_targets:
@@ -136,6 +139,15 @@ class Estimator:
         targets_busy = num_batches / layout.num_targets * target_seconds
         drafters_busy = batches_per_drafter * drafter_seconds + update_seconds
         return max(targets_busy, drafters_busy) + self._feature_transfer_seconds(layout, num_batches)
+
+    def _target_seconds(self) -> float:
+        return self.target.batch_seconds(self.shape.token_budget, self.batches.context)
+
+    def _feature_share(self, layout: Layout, num_batches: int, step_seconds: float) -> float:
+        """A rank of the target's own counts in full, also while it waits."""
+        if layout.num_targets:
+            return layout.num_targets / layout.size
+        return math.ceil(num_batches / layout.num_drafters) * self._target_seconds() / step_seconds
 
     def _update_seconds(self, layout: Layout) -> float:
         """The optimizer's update, with the exchange of gradients and weights."""
@@ -170,7 +182,7 @@ class Estimator:
         num_drafters = config.drafter_ranks or max(1, self.cluster.num_devices - num_targets)
         return [self.estimate(Layout(num_targets, num_drafters))]
 
-    def shortfall(self, estimates: list[Estimate]) -> str:
+    def shortfall(self, estimates: list[Estimate], options_that_fit: list[str]) -> str:
         """Say what is missing, and what to try, when none of the estimates fits."""
         nearest = min(estimates, key=lambda estimate: estimate.load)
         if not nearest.layout.num_targets:
@@ -180,9 +192,12 @@ class Estimator:
         else:
             role = "a drafter rank"
         needed_gib = max(nearest.target_bytes, nearest.drafter_bytes) / _GIB
+        remedy = f"Try {', or '.join(self._remedies(nearest))}."
+        if options_that_fit:
+            remedy = f"It would fit with {' '.join(options_that_fit)}."
         return (
             f"The run does not fit: {role} would need {needed_gib:.1f} GiB, and the run {nearest.load:.0%} of the "
-            f"memory of {self.cluster.device.name}. Try {', or '.join(self._remedies(nearest))}."
+            f"memory of {self.cluster.device.name}. {remedy}"
         )
 
     def _remedies(self, nearest: Estimate) -> list[str]:
@@ -199,17 +214,6 @@ class Estimator:
         else:
             remedies.append("fewer ranks, or more memory")
         return remedies
-
-    def choose(self) -> Layout:
-        """Return the layout to train with, or refuse a run that clearly cannot fit."""
-        estimates = self.candidates()
-        if best := recommend(estimates):
-            return best.layout
-        nearest = min(estimates, key=lambda estimate: estimate.load)
-        if nearest.load > _MAX_LOAD_TO_TRY:
-            raise InputError(f"{self.shortfall(estimates)} `draftline plan` tries options without loading anything.")
-        log.warning(f"The run may not fit: it is forecast to take {nearest.load:.0%} of the memory.")
-        return nearest.layout
 
     def disk_bytes(self) -> dict[str, int]:
         """Return the most that checkpoints and exports take: each is written beside the one that it replaces."""

@@ -1,6 +1,6 @@
 """What `draftline plan` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,44 @@ class LayoutForecast:
     tokens_per_second: float
     hours: float
     gpu_hours: float
+
+
+@dataclass(frozen=True)
+class StageForecast:
+    """One stage's part of the bill."""
+
+    gpu_hours: float | None  # 0 on a CPU; None if the stage cannot run on this hardware
+    hours: float | None  # features and training go on together, so theirs are the same hours
+
+
+@dataclass(frozen=True)
+class AnswersForecast(StageForecast):
+    """The writing of answers, by the writer that `train` would use, and by the other for comparison."""
+
+    writer: str  # "vllm", "builtin" or "server"; a server is priced as vLLM on this hardware
+    answers: int
+    tokens: int
+    gpu_hours_with_vllm: float | None
+    gpu_hours_builtin: float | None
+
+
+@dataclass(frozen=True)
+class Stages:
+    """The whole bill, with the recommended layout or, if none fits, the nearest."""
+
+    answers: AnswersForecast
+    features: StageForecast
+    training: StageForecast
+
+
+@dataclass(frozen=True)
+class ServedForecast:
+    """What a drafter of one shape costs in vLLM. Its speed-up is its acceptance length over `break_even`."""
+
+    layers: int
+    block_size: int
+    concurrency: int
+    break_even: float  # the time of drafting and verifying a block, in decoding steps without a drafter
 
 
 @dataclass(frozen=True)
@@ -39,3 +77,11 @@ class Forecast:
     layouts: list[LayoutForecast]
     recommended: LayoutForecast | None  # None if nothing fits
     notes: list[str]
+    stages: Stages | None = None
+    served: list[ServedForecast] = field(default_factory=list)  # the planned shape first; empty on a CPU
+    nearest_options: list[str] = field(default_factory=list)  # if nothing fits, flags with which the run would
+
+
+def rounded(value: float) -> float:
+    """Round a figure of a forecast to three significant digits."""
+    return float(f"{value:.3g}")

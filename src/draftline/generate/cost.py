@@ -14,7 +14,7 @@ from draftline.system.gpus import DeviceSpec
 
 BUILTIN_MAX_ROWS = {"cpu": 64, "cuda": 2048}
 
-_TYPICAL_ANSWER_TOKENS = 512
+_TYPICAL_ANSWER_TOKENS = 1024
 _CACHE_BANDWIDTH_SHARE = 0.8  # what attention and recurrent kernels reach
 _BUILTIN_CPU_CACHE_BYTES = 2 << 30
 _BUILTIN_SHARE_FOR_CACHE = 0.5  # of the GPU memory that the weights leave; prefill needs the rest
@@ -73,19 +73,21 @@ class DecodingCost:
     overheads: _Overheads
     tensor_parallel: int = 1
 
-    def step_seconds(self, num_sequences: float, context: float) -> float:
-        """One token for each of `num_sequences`, which hold `context` tokens on average."""
+    def step_seconds(self, num_sequences: float, context: float, tokens_per_sequence: int = 1) -> float:
+        """One step of `num_sequences` that hold `context` tokens on average. Verifying takes several tokens each."""
         model = self.model
         overheads = self.overheads
         state_bytes = model.state_bytes_per_sequence
         kv_bytes = model.cache_bytes(context, self.precision) - state_bytes
-        cache_traffic = num_sequences * (overheads.kv_passes * kv_bytes + overheads.state_passes * state_bytes)
+        state_passes = overheads.state_passes + tokens_per_sequence - 1  # the state after each draft is kept
+        cache_traffic = num_sequences * (overheads.kv_passes * kv_bytes + state_passes * state_bytes)
+        num_tokens = num_sequences * tokens_per_sequence
         # Near the roofline's ridge, a matmul reaches neither the bandwidth nor the peak rate.
-        matmuls = math.hypot(self._weight_traffic(num_sequences) / self._bandwidth, self._arithmetic(num_sequences))
+        matmuls = math.hypot(self._weight_traffic(num_tokens) / self._bandwidth, self._arithmetic(num_tokens))
         on_device = (
             matmuls
             + cache_traffic / (_CACHE_BANDWIDTH_SHARE * self._bandwidth)
-            + self._between_matmuls(num_sequences)
+            + self._between_matmuls(num_tokens)
             + model.num_layers * overheads.gpu_seconds_per_layer
         )
         if self.tensor_parallel > 1:
