@@ -16,6 +16,7 @@ from draftline.data.split import split_by_content, split_by_record
 from draftline.data.store import Documents
 from draftline.distributed.layout import Layout
 from draftline.errors import InputError
+from draftline.run.recipe import Recipe
 from draftline.train import nodes, score
 from tests import tiny
 from tests.helpers import read_losses
@@ -122,6 +123,22 @@ def test_the_first_format_keeps_its_split_and_gains_the_full_fingerprint(first_f
     assert read_json(first_format / "run.json")["split"] == "record"
     change_one_embedding(tmp_path / "target")
     assert launch("--config=run/config.toml") == 2 and "other weights" in capsys.readouterr().err
+
+
+def test_a_new_run_holds_out_no_duplicate_of_what_it_trains_on(command, tmp_path, monkeypatch):
+    data = tiny.write_jsonl(tmp_path / "twice.jsonl", list(tiny.conversations(20)) * 2)
+    flags = [flag for flag in command.flags(tmp_path / "run") if not flag.startswith("--data")]
+    schedules = Recipe.schedules
+    overlaps = []
+
+    def watched(recipe, documents, split):
+        training, held_out = ({documents.tokens(number).tobytes() for number in side} for side in split)
+        overlaps.append((len(held_out) > 0, len(training & held_out)))
+        return schedules(recipe, documents, split)
+
+    monkeypatch.setattr(Recipe, "schedules", watched)
+    assert launch(*flags, f"--data={data}", stop_at=1) == STOPPED
+    assert set(overlaps) == {(True, 0)}
 
 
 def test_the_closing_score_decodes_the_runs_own_held_out_prompts(first_format, monkeypatch):

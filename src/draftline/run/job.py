@@ -95,7 +95,7 @@ def resolve_job(config: TrainConfig, source: Source, layout: Layout, on_gpu: boo
         exported.check_replaceable(folder)
     sound_checkpoint = checkpoints.find_newest(folder)
     target_fingerprint = fingerprint(source)
-    split = earlier.split if earlier else "record"
+    split = earlier.split if earlier else "content"
 
     earlier_stores = ownership.find_stores(folder)
     try:
