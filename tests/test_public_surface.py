@@ -37,6 +37,15 @@ ADDED = {
     "options of regenerate": ENGINE | {"target_precision"},
     "options of eval": ENGINE,
     "keys of Evaluation": SERVED_KEYS,
+    "keys of Forecast": {
+        *("nearest_options", "served", "stages", "stages.answers", "stages.features", "stages.training"),
+        *(f"served.{key}" for key in ("layers", "block_size", "concurrency", "break_even")),
+        *(f"stages.{stage}.{key}" for stage in ("answers", "features", "training") for key in ("hours", "gpu_hours")),
+        *(
+            f"stages.answers.{key}"
+            for key in ("writer", "answers", "tokens", "gpu_hours_with_vllm", "gpu_hours_builtin")
+        ),
+    },
     "keys of Inspection": {"duplicates"},
 }
 

@@ -171,7 +171,7 @@ def test_answers_cost_nothing_until_they_are_to_be_replaced(target, tmp_path):
     ("options", "first_flag"),
     [
         ({"card": "l40s", "gpus": 8}, "--target-precision fp8"),
-        ({"card": "h100", "drafter_ranks": 2, "precision": "bf16"}, "--target-ranks 1"),
+        ({"card": "h100", "drafter_ranks": 2, "token_budget": 49152}, "--target-ranks 1"),
         ({"card": "a100", "target_ranks": 1, "drafter_ranks": 1, "token_budget": 1 << 18}, "--token-budget"),
     ],
 )

@@ -94,7 +94,7 @@ def _find_cluster(device: DeviceSpec) -> Cluster:
     """The processes that torchrun has started, or else this node's GPUs."""
     if _is_under_torchrun():
         return Cluster(device, int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"]))
-    num_devices = torch.cuda.device_count() if device.is_gpu else 1
+    num_devices = max(1, torch.cuda.device_count()) if device.is_gpu else 1
     return Cluster(device, num_devices, sys.maxsize)
 
 
