@@ -47,3 +47,9 @@ def test_flags_override_the_config_file(tmp_path):
     (tmp_path / "run.toml").write_text('target = "model"\ndata = ["a"]\nout = "run"\nepochs = 2\nprompt-column = "q"\n')
     config, _ = parse(["train", "--config", str(tmp_path / "run.toml"), "--steps", "5", "--data", "b", "c"])
     assert (config.steps, config.epochs, config.data, config.prompt_column) == (5, None, ("b", "c"), "q")
+
+
+@pytest.mark.parametrize("value", ["--enforce-eager", "--seed=1 --max-num-seqs 8"])
+def test_engine_args_may_look_like_flags(value):
+    config, _ = parse(["regenerate", "--target=model", "--data=a", "--engine-args", value, "--out=b"])
+    assert config.engine_arguments() == value.split()

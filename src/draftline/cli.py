@@ -109,7 +109,7 @@ def _make_parser() -> argparse.ArgumentParser:
 
 def parse(arguments: Sequence[str] | None) -> Invocation:
     """Turn a command line into its command's config."""
-    parsed, unknown = _make_parser().parse_known_args(arguments)
+    parsed, unknown = _make_parser().parse_known_args(_attach_engine_args(arguments))
     values = vars(parsed)
     command = values.pop("command")
     config_file = values.pop("config", None)
@@ -124,6 +124,17 @@ def parse(arguments: Sequence[str] | None) -> Invocation:
     if missing:
         raise InputError(f"`draftline {command}` needs {' and '.join(missing)}. See `draftline {command} --help`.")
     return Invocation(kind(**values), as_json)
+
+
+def _attach_engine_args(arguments: Sequence[str] | None) -> list[str]:
+    """The value of --engine-args begins with dashes, so argparse would take it for a flag of ours."""
+    attached: list[str] = []
+    for argument in sys.argv[1:] if arguments is None else arguments:
+        if attached[-1:] == ["--engine-args"]:
+            attached[-1] += f"={argument}"
+        else:
+            attached.append(argument)
+    return attached
 
 
 def _unknown_argument(command: str, argument: str) -> InputError:

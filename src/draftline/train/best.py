@@ -55,7 +55,7 @@ class BestDrafter:
         exported.record_export(folder, export)
         self.export = export
         if validation:
-            details = validation.details(self._drafter.spec.block_size, self._source.chat.template.decode)
+            details = validation.details(self._drafter.spec.num_drafts + 1, self._source.chat.template.decode)
             figures = {"format_version": VALIDATION_FORMAT_VERSION, "step": export.step, **details}
             outputs.write(folder, folder.validation, json_text(figures))
 

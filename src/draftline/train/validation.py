@@ -46,13 +46,13 @@ class Validation:
             return None
         return float(self._lengths.mean())
 
-    def details(self, block_size: int, decode: Decode) -> dict[str, Any]:
+    def details(self, max_length: int, decode: Decode) -> dict[str, Any]:
         """The figures of validation.json. Contexts are grouped by the next power of two."""
         exponents = np.ceil(np.log2(np.maximum(self._contexts, _MIN_CONTEXT_BOUND))).astype(int)
         return {
             "acceptance_length": self.acceptance_length,
             "rounds": len(self._lengths),
-            "by_slot": share_by_slot(self._lengths.tolist(), block_size),
+            "by_slot": share_by_slot(self._lengths.tolist(), max_length),
             "by_source": self._grouped(self._sources),
             "by_context": self._grouped(1 << exponents),
             "sample": self._sample(decode),
