@@ -315,7 +315,9 @@ class EvalConfig(EngineOptions, PromptOptions):
     temperature: float = option("0 decodes greedily; above 0 samples", 0.0, least=0)
     seed: int = option("decides the samples", 0, least=0)
     precision: Literal["fp32", "bf16"] | None = option(
-        "precision of decoding (default: bf16 on a GPU for targets over 4 GiB, otherwise fp32)", None
+        "precision of decoding (default: bf16 on a GPU for targets over 4 GiB, otherwise fp32; "
+        "with vLLM, the checkpoint's)",
+        None,
     )
 
     server: str | None = option(

@@ -5,6 +5,7 @@ import torch
 from draftline.config import PlanConfig
 from draftline.data.read.inputs import check_inputs
 from draftline.data.store import Documents
+from draftline.engine.families import serving_warning
 from draftline.forecast.assemble import assemble_forecast
 from draftline.forecast.estimate import Cluster, Estimator
 from draftline.forecast.measure import measure_device
@@ -25,6 +26,8 @@ def plan(config: PlanConfig) -> Forecast:
     check_inputs(config.data)
     source = Source.open(config)
     notes: list[str] = []
+    if warning := serving_warning(source.config.model_type):
+        notes.append(warning)
 
     gpu_name = _name_gpu(config, notes)
     cluster = _describe_cluster(config, gpu_name)

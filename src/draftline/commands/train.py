@@ -9,6 +9,7 @@ import torch
 
 from draftline.config import TrainConfig
 from draftline.distributed.layout import Layout
+from draftline.engine.families import serving_warning
 from draftline.engine.serving import serve_commands
 from draftline.forecast.estimate import Cluster, Estimator
 from draftline.forecast.placement import choose_layout
@@ -26,6 +27,7 @@ from draftline.system.gpus import DeviceSpec
 from draftline.system.hardware import describe_device, pick_device
 from draftline.system.progress import log
 from draftline.target.features import check_servable
+from draftline.target.serving import describe_served_model
 from draftline.target.source import Source
 from draftline.train.launch import train_on_this_node, train_under_torchrun
 from draftline.train.score import score
@@ -76,6 +78,8 @@ def _make_plan(config: TrainConfig) -> _Plan:
         source = Source.open(config)
         source.chat  # noqa: B018 (a target without a template is refused before its weights are fetched)
         check_servable(source, device.is_gpu)
+        if warning := serving_warning(source.config.model_type):
+            log.warning(warning)
         config = with_hardware_defaults(config, source, device)
         recipe, spec = find_recipe(config, source, device.is_gpu)
         estimator = Estimator(config, source, recipe, spec, _find_cluster(device))
@@ -127,5 +131,12 @@ def _measure_export(job: Job, source: Source) -> TrainResult:
         )
         acceptance_length = None
     write_result(folder, job.recipe.steps, acceptance_length)
-    commands = serve_commands(job.config.target, folder.drafter, job.spec.block_size)
+    commands = serve_commands(
+        job.config.target,
+        folder.drafter,
+        job.spec.block_size,
+        describe_served_model(source),
+        architecture=job.spec.architecture.name,
+        num_drafts=job.spec.num_drafts,
+    )
     return TrainResult(folder.drafter, folder.report, job.recipe.steps, acceptance_length, commands)

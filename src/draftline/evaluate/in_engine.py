@@ -18,7 +18,7 @@ from draftline.errors import InputError
 from draftline.evaluate.decode import Answer
 from draftline.evaluate.figures import acceptance_length
 from draftline.evaluate.load import Load, Measurement, Pass
-from draftline.evaluate.local import Score, _check_drafter, _tokenise
+from draftline.evaluate.local import Score, check_drafter, tokenise_prompt
 from draftline.evaluate.replay import Replayer
 from draftline.evaluate.result import EngineComparison, Evaluation, Trial
 from draftline.evaluate.served import Served
@@ -60,9 +60,9 @@ class _Comparison:
         source.chat.with_options(config.template_variables())  # refuses a misspelt one
         self.specs: dict[str, DrafterSpec] = {}
         for name in config.drafter or ():
-            _check_drafter(name, source, config)
+            check_drafter(name, source, config)
             self.specs[name] = read_spec(name)
-        prompts = [_tokenise(source, row, number, config) for number, row in enumerate(conversations, 1)]
+        prompts = [tokenise_prompt(source, row, number, config) for number, row in enumerate(conversations, 1)]
         _check_servable(executable, config, source, self.specs)
 
         self.config = config

@@ -56,8 +56,8 @@ def compare_drafters(config: EvalConfig, conversations: list[Conversation]) -> l
     source.chat.with_options(config.template_variables())  # refuses a misspelt one
     names = list(dict.fromkeys(config.drafter or ()))
     for name in names:
-        _check_drafter(name, source, config)
-    prompts = [_tokenise(source, row, number, config) for number, row in enumerate(conversations, 1)]
+        check_drafter(name, source, config)
+    prompts = [tokenise_prompt(source, row, number, config) for number, row in enumerate(conversations, 1)]
     precision = config.precision or decoding_precision(source, device)
     drafters = {name: load(name, device, DTYPES[precision]) for name in names}
     model = load_model(source, device, DTYPES[precision])
@@ -104,7 +104,7 @@ def _decode_all(
         raise InputError(f"{config.target} ended every answer at once. Give prompts that it answers at some length.")
 
 
-def _check_drafter(name: str, source: Source, config: EvalConfig) -> None:
+def check_drafter(name: str, source: Source, config: EvalConfig) -> None:
     """Refuse a drafter for another target, and warn of block sizes that it was not trained for."""
     spec = read_spec(name)
     check_fit(spec, source)
@@ -116,7 +116,7 @@ def _check_drafter(name: str, source: Source, config: EvalConfig) -> None:
         log.warning(f"{name} was trained on bidirectional blocks of {spec.block_size}, and may do worse on other ones.")
 
 
-def _tokenise(source: Source, conversation: Conversation, number: int, config: EvalConfig) -> list[int]:
+def tokenise_prompt(source: Source, conversation: Conversation, number: int, config: EvalConfig) -> list[int]:
     """The tokens of prompt `number`, which must leave the target room to answer."""
     try:
         tokens = source.chat.prompt_tokens(conversation)
