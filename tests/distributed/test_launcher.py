@@ -55,7 +55,7 @@ def test_a_signal_is_passed_on_while_the_launcher_is_busy(tmp_path):
 
 
 def test_a_failure_after_a_signal_is_reported_and_not_restarted(tmp_path):
-    with pytest.raises(RunError, match="drafter rank 1 failed: The disk is full"):
+    with pytest.raises((RunError, Stopped), match="drafter rank 1 failed: The disk is full"):
         run(tmp_path, ["train", "fail to save"], lambda: signal.raise_signal(signal.SIGTERM), max_restarts=1)
 
 

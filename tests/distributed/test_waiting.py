@@ -5,7 +5,6 @@ import queue
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from datetime import timedelta
 
@@ -29,6 +28,7 @@ def test_forever_outlasts_any_run_and_overflows_nothing(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     store = dist.HashStore()
     store.set_timeout(FOREVER)
+    received = queue.SimpleQueue()
 
     def exchange(rank):
         process_group = dist.ProcessGroupGloo(store, rank, 2, FOREVER)
@@ -39,10 +39,15 @@ def test_forever_outlasts_any_run_and_overflows_nothing(monkeypatch):
             time.sleep(0.2)  # a deadline that has overflowed lies in the past, and fails the receive at once
             process_group.send([tensor], 0, 0).wait()
         process_group.barrier().wait()
-        return tensor.item()
+        received.put(tensor.item())
 
-    with ThreadPoolExecutor(2) as threads:
-        assert list(threads.map(exchange, range(2))) == [1, 1]
+    # Daemons, because a rank whose peer has failed would really wait for ever.
+    threads = [threading.Thread(target=exchange, args=(rank,), daemon=True) for rank in range(2)]
+    for thread in threads:
+        thread.start()
+    assert [received.get(timeout=20) for _ in threads] == [1, 1]
+    for thread in threads:
+        thread.join()
 
 
 @pytest.mark.parametrize("collective", ["sum_to", "broadcast"])

@@ -25,7 +25,8 @@ class RollCall:
     """One rank's part in the roll call. It is called once at most, since the run ends afterwards."""
 
     def __init__(self, store: dist.Store, layout: Layout, rank: int, watchdog: Watchdog) -> None:
-        self._store = store.clone()  # a connection of its own: the rank may be blocked in the original
+        # A connection of its own: the rank may be blocked in the original.
+        self._store = store.clone()  # type: ignore[attr-defined]
         self._layout = layout
         self._rank = rank
         self._watchdog = watchdog
