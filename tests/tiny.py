@@ -64,6 +64,98 @@ FAMILIES = {
     "gemma3": ("Gemma3ForCausalLM", "Gemma3TextConfig", SHAPE | {"sliding_window": 8}),
 }
 
+WINDOW = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2}
+TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 28,
+    "patch_size": 14,
+}
+GEMMA4 = {"global_head_dim": 32, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY}
+ROUTED = {
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "n_group": 1,
+    "topk_group": 1,
+}
+LATENT = {
+    "num_key_value_heads": 4,
+    "head_dim": 8,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 16,
+}
+MAMBA = {
+    "hybrid_override_pattern": "M*E-",
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 8,
+    "n_groups": 2,
+    "chunk_size": 16,
+    "moe_shared_expert_intermediate_size": 32,
+}
+LLAMA4 = {
+    "num_local_experts": 4,
+    "intermediate_size_mlp": 128,
+    "interleave_moe_layer_step": 2,
+    "attention_chunk_size": 16,
+}
+MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [4, 2, 2]}}
+
+# Families that only some tests run, in the same form.
+MORE_FAMILIES = {
+    "gemma3_wrapped": (
+        "Gemma3ForConditionalGeneration",
+        "Gemma3Config",
+        {"text_config": SHAPE | WINDOW, "vision_config": TOWER, "mm_tokens_per_image": 4},
+    ),
+    "gemma4": ("Gemma4ForCausalLM", "Gemma4TextConfig", SHAPE | WINDOW | GEMMA4 | {"num_kv_shared_layers": 2}),
+    "gemma4_wrapped": (
+        "Gemma4ForConditionalGeneration",
+        "Gemma4Config",
+        {
+            "text_config": SHAPE | WINDOW | GEMMA4 | EXPERTS | {"enable_moe_block": True, "top_k_experts": 2},
+            "vision_config": TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
+        },
+    ),
+    "nemotron_h": ("NemotronHForCausalLM", "NemotronHConfig", SHAPE | ROUTED | MAMBA),
+    "llama4": ("Llama4ForCausalLM", "Llama4TextConfig", SHAPE | LLAMA4),
+    "llama4_wrapped": (
+        "Llama4ForConditionalGeneration",
+        "Llama4Config",
+        {
+            "text_config": SHAPE | LLAMA4,
+            "vision_config": TOWER | {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16},
+        },
+    ),
+    "mistral3": (
+        "Mistral3ForConditionalGeneration",
+        "Mistral3Config",
+        {"text_config": SHAPE, "vision_config": TOWER, "tie_word_embeddings": False},
+    ),
+    "qwen3_vl": (
+        "Qwen3VLForConditionalGeneration",
+        "Qwen3VLConfig",
+        {"text_config": SHAPE | MROPE, "vision_config": VISION | {"deepstack_visual_indexes": [0]}},
+    ),
+    "gpt_oss": (
+        "GptOssForCausalLM",
+        "GptOssConfig",
+        SHAPE | WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    ),
+    "deepseek_v3": (
+        "DeepseekV3ForCausalLM",
+        "DeepseekV3Config",
+        SHAPE | ROUTED | LATENT | {"first_k_dense_replace": 1},
+    ),
+    "glm4_moe": ("Glm4MoeForCausalLM", "Glm4MoeConfig", SHAPE | ROUTED),
+}
+
 
 def make_tokenizer(template=TEMPLATE):
     """One token for each byte, then <|endoftext|> 256, <|im_start|> 257, <|im_end|> 258 and <|spare|> 259."""
@@ -77,7 +169,7 @@ def make_tokenizer(template=TEMPLATE):
 
 
 def save_target(folder, family="llama", seed=0, shard_size="1GB", **changes):
-    model_class, config_class, settings = FAMILIES[family]
+    model_class, config_class, settings = (FAMILIES | MORE_FAMILIES)[family]
     torch.manual_seed(seed)
     model = getattr(transformers, model_class)(
         getattr(transformers, config_class)(**json.loads(json.dumps(settings | changes)))
