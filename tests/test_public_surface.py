@@ -32,10 +32,11 @@ SERVED_KEYS = {
 # Section to the names that later releases added to it.
 ADDED = {
     "config": {"EngineOptions"},
-    "options of train": ENGINE | SERVER,
-    "options of plan": ENGINE | SERVER,
-    "options of regenerate": ENGINE | {"target_precision"},
-    "options of eval": ENGINE,
+    "options of train": ENGINE | SERVER | {"adapter"},
+    "options of plan": ENGINE | SERVER | {"adapter"},
+    "options of regenerate": ENGINE | {"target_precision", "adapter"},
+    "options of eval": ENGINE | {"adapter"},
+    "options of inspect": {"adapter"},
     "keys of Evaluation": SERVED_KEYS,
     "keys of Forecast": {
         *("nearest_options", "served", "stages", "stages.answers", "stages.features", "stages.training"),

@@ -84,6 +84,9 @@ class TargetOptions(Options):
     """The options of every command that has a target."""
 
     target: str = option("the model to speed up: a Hugging Face name or a folder", metavar="MODEL")
+    adapter: str | None = option(
+        "a LoRA adapter that is part of the target: a folder or a Hugging Face name", None, metavar="DIR"
+    )
     device: Literal["cpu", "cuda"] | None = option("where to compute (default: cuda if there is a GPU)", None)
     trust_remote_code: bool = option("run model code that comes with the target", False)
 

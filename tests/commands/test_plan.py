@@ -82,6 +82,7 @@ def test_train_takes_the_recommended_layout(large, tmp_path, monkeypatch):
     wanted = plan(PlanConfig(**large, card="h100", gpus=8, layers=8)).recommended
     monkeypatch.setattr(command, "describe_device", lambda device: GPUS["h100"])
     monkeypatch.setattr(command.torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(command, "check_checkpoint", lambda source: None)  # this target has no weights
     monkeypatch.setattr(launch, "resolve_job", stop)
     monkeypatch.setattr(estimate, "free_disk", lambda folder: 1 << 40)
     assert wanted.target_ranks > 0

@@ -13,8 +13,8 @@ from draftline.config import TargetOptions
 from draftline.target.source import Source
 
 
-def open_source(folder):
-    return Source.open(TargetOptions(target=str(folder)))
+def open_source(folder, adapter=None):
+    return Source.open(TargetOptions(target=str(folder), adapter=adapter))
 
 
 def read_tensors(folder):
@@ -61,3 +61,33 @@ def fp8_copies(original, folder, block, scale_name, scale_shape=None, config=Non
         edited_copy(original, folder / "fp8", quantised, config, files),
         edited_copy(original, folder / "dequantised", dequantised),
     )
+
+
+def save_adapter(folder, tensors, **settings):
+    """An adapter as PEFT saves it. `tensors` are named without PEFT's prefix."""
+    folder.mkdir(exist_ok=True)
+    stored = {f"base_model.model.{name}": tensor.contiguous().clone() for name, tensor in tensors.items()}
+    save_file(stored, folder / "adapter_model.safetensors")
+    usual = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "lora_dropout": 0.1, "use_dora": False}
+    (folder / "adapter_config.json").write_text(json.dumps(usual | settings))
+    return folder
+
+
+def lora_factors(module, shape, rank=4):
+    """Random factors for a linear layer [out, in], and their product."""
+    a = 0.1 * torch.randn(rank, shape[1])
+    b = 0.1 * torch.randn(shape[0], rank)
+    return {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}, b @ a
+
+
+def adapter_and_merged_copy(base, folder, rename=str):
+    """An adapter on every projection of the layers, and the copy of `base` that has it merged."""
+    factors = {}
+    merged = {}
+    for key, weight in read_tensors(base).items():
+        if "proj" in key and ".layers." in key and weight.ndim == 2 and "vision" not in key:
+            pair, product = lora_factors(rename(key.removesuffix(".weight")), weight.shape)
+            factors |= pair
+            merged[key] = weight + 2 * product
+    adapter = save_adapter(folder / "adapter", factors, base_model_name_or_path=str(base))
+    return adapter, edited_copy(base, folder / "merged", merged)

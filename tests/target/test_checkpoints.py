@@ -1,13 +1,7 @@
 """Whatever a checkpoint holds that changes the function is applied, or refused by name."""
 
-import json
-import shutil
-
-import httpx
-import huggingface_hub
 import pytest
 import torch
-from huggingface_hub.errors import RemoteEntryNotFoundError
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
 
@@ -202,30 +196,3 @@ def test_the_index_decides_which_files_are_read(targets, tmp_path):
     folder = edited_copy(original, tmp_path / "copy", {f"{PROJECTION}.weight": torch.ones(64, 64)}, files=index)
     save_file(tensors, folder / "a.safetensors")
     assert_computes_as(folder, original)
-
-
-class TestAdapters:
-    @pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors"])
-    def test_beside_the_weights(self, target, tmp_path, name):
-        folder = shutil.copytree(target, tmp_path / "copy")
-        (folder / name).write_text("{}")
-        assert_refused(folder, f"LoRA adapter beside its weights \\({name}\\).*Merge")
-        assert open_source(folder).chat  # what needs no weights still works
-
-    def test_as_the_target(self, tmp_path):
-        (tmp_path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
-        with pytest.raises(InputError, match=r"is a LoRA adapter.*Merge"):
-            open_source(tmp_path)
-
-    def test_as_the_target_on_the_hub(self, tmp_path, monkeypatch):
-        (tmp_path / "adapter_config.json").write_text("{}")
-
-        def download(repository, name, **options):
-            if not (tmp_path / name).exists():
-                response = httpx.Response(404, request=httpx.Request("GET", "http://127.0.0.1"))
-                raise RemoteEntryNotFoundError("no such file", response=response)
-            return str(tmp_path / name)
-
-        monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-        with pytest.raises(InputError, match=r"someone/adapter is a LoRA adapter.*Merge"):
-            open_source("someone/adapter")

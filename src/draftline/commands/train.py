@@ -9,8 +9,10 @@ import torch
 
 from draftline.config import TrainConfig
 from draftline.distributed.layout import Layout
+from draftline.drafter.spec import DrafterSpec
 from draftline.engine.families import serving_warning
 from draftline.engine.serving import serve_commands
+from draftline.errors import InputError
 from draftline.forecast.estimate import Cluster, Estimator
 from draftline.forecast.placement import choose_layout
 from draftline.forecast.precision import with_hardware_defaults
@@ -22,11 +24,12 @@ from draftline.run.folder import RunFolder
 from draftline.run.job import Job, find_recipe
 from draftline.run.metrics import Row
 from draftline.run.ownership import check_can_take
+from draftline.run.recipe import Recipe
 from draftline.run.result import TrainResult, write_result
 from draftline.system.gpus import DeviceSpec
 from draftline.system.hardware import describe_device, pick_device
 from draftline.system.progress import log
-from draftline.target.features import check_servable
+from draftline.target.features import check_checkpoint, check_servable
 from draftline.target.serving import describe_served_model
 from draftline.target.source import Source
 from draftline.train.launch import train_on_this_node, train_under_torchrun
@@ -72,7 +75,7 @@ def train(config: TrainConfig) -> TrainResult | None:
 
 
 def _make_plan(config: TrainConfig) -> _Plan:
-    """Refuses a run that cannot fit the memory or the disk."""
+    """Refuses a run that cannot fit the memory or the disk, and a checkpoint that would be read wrongly."""
     device = describe_device(pick_device(config.device))
     with LOCK:
         source = Source.open(config)
@@ -82,12 +85,29 @@ def _make_plan(config: TrainConfig) -> _Plan:
             log.warning(warning)
         config = with_hardware_defaults(config, source, device)
         recipe, spec = find_recipe(config, source, device.is_gpu)
-        estimator = Estimator(config, source, recipe, spec, _find_cluster(device))
-    layout = choose_layout(estimator)
-    folder = RunFolder(config.out)
-    if not folder.has_results():
-        estimator.check_disk(folder.path)
+        layout = _forecast_layout(config, source, recipe, spec, _find_cluster(device))
+        check_checkpoint(source)  # last, since it fetches the weights
     return _Plan(config, source, layout, device.is_gpu)
+
+
+def _forecast_layout(
+    config: TrainConfig, source: Source, recipe: Recipe, spec: DrafterSpec, cluster: Cluster
+) -> Layout:
+    """The layout that the forecast recommends. A forecast may refuse the run, but its own failure does not end it."""
+    folder = RunFolder(config.out)
+    try:
+        estimator = Estimator(config, source, recipe, spec, cluster)
+        layout = choose_layout(estimator)
+        if not folder.has_results():
+            estimator.check_disk(folder.path)
+    except InputError:
+        raise
+    except Exception as error:
+        log.warning(f"The forecast failed ({error!r}), so the run starts with no check that it fits.")
+        log.debug("The forecast's traceback:", exc_info=True)
+        num_targets = config.target_ranks or 0
+        return Layout(num_targets, config.drafter_ranks or max(1, cluster.num_devices - num_targets))
+    return layout
 
 
 def _is_under_torchrun() -> bool:
@@ -123,13 +143,7 @@ def _measure_export(job: Job, source: Source) -> TrainResult:
         torch.cuda.empty_cache()
     folder = job.folder
     log.info(f"Exported the drafter to {folder.drafter}.")
-    try:
-        acceptance_length = score(job, source)
-    except torch.OutOfMemoryError:
-        log.warning(
-            "The whole target does not fit this GPU, so the drafter is unmeasured. Run `draftline eval` elsewhere."
-        )
-        acceptance_length = None
+    acceptance_length = _try_to_score(job, source)
     write_result(folder, job.recipe.steps, acceptance_length)
     commands = serve_commands(
         job.config.target,
@@ -140,3 +154,17 @@ def _measure_export(job: Job, source: Source) -> TrainResult:
         num_drafts=job.spec.num_drafts,
     )
     return TrainResult(folder.drafter, folder.report, job.recipe.steps, acceptance_length, commands)
+
+
+def _try_to_score(job: Job, source: Source) -> float | None:
+    """The export's acceptance length, or None if decoding fails. The drafter is whole either way."""
+    try:
+        return score(job, source)
+    except torch.OutOfMemoryError:
+        log.warning(
+            "The whole target does not fit this GPU, so the drafter is unmeasured. Run `draftline eval` elsewhere."
+        )
+    except Exception as error:
+        log.warning(f"The closing evaluation failed ({error!r}), so the drafter is unmeasured. Try `draftline eval`.")
+        log.debug("The closing evaluation's traceback:", exc_info=True)
+    return None

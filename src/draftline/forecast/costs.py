@@ -21,10 +21,11 @@ from draftline.forecast.memory import MemoryPlan, StepShape
 from draftline.kernels.muon import ELEMENTS_PER_STACK
 from draftline.system.gpus import DeviceSpec
 from draftline.system.hardware import DTYPES
+from draftline.target.audit import is_dequantised_on_loading
 from draftline.target.features import takes_fast_path
-from draftline.target.hf.model import decoder_layers
+from draftline.target.sizes import stored_sizes
+from draftline.target.skeleton import decoder_layers, find_decoder, skeleton
 from draftline.target.source import Source
-from draftline.target.weights import skeleton
 
 _SECONDS_PER_LAUNCH = 4e-6  # within a CUDA graph
 _SECONDS_PER_CALL = 15e-6  # from Python
@@ -69,7 +70,6 @@ _TARGET_HIDDEN_ACCESSES = 20
 _TARGET_RECURRENT_ACCESSES = 30  # of the values of a Gated DeltaNet layer
 _TARGET_LAUNCHES = 12
 _TARGET_UNFUSED_CALLS = 50
-_PACKED_BYTES = 0.5  # for each weight of a checkpoint that is quantised other than to FP8
 
 
 def _seconds(device: DeviceSpec, flops: Counter[str], depth: int, traffic: float, num_launches: float) -> float:
@@ -260,9 +260,18 @@ class TargetCost:
         self.num_active = layer_weights - int(_idle_expert_share(self.text) * expert_weights)
         self.num_weights = sum(parameter.numel() for parameter in model.parameters())
 
-        embedding_bytes = model.get_input_embeddings().weight.numel() * DTYPES[precision].itemsize
-        self.resident_bytes = int(_loaded_bytes_per_weight(source, precision) * layer_weights) + embedding_bytes
-        self.stored_bytes = int(_stored_bytes_per_weight(source) * self.num_weights)
+        sizes = stored_sizes(source, model)
+        self.stored_bytes = int(sum(sizes.values()))
+        if source.quantisation and not is_dequantised_on_loading(source):
+            layer_bytes = int(sum(sizes[parameter] for parameter in parameters.values()))
+        elif precision == "fp8":
+            layer_bytes = layer_weights
+        else:
+            layer_bytes = layer_weights * DTYPES[precision].itemsize
+        # Gemma 4 has a second table, with a row for each token and layer.
+        tables = [module.weight for module in find_decoder(model).children() if isinstance(module, torch.nn.Embedding)]
+        embedding_weights = sum(table.numel() for table in {*tables, model.get_input_embeddings().weight})
+        self.resident_bytes = layer_bytes + embedding_weights * DTYPES[precision].itemsize
 
     def batch_seconds(self, num_tokens: int, context: float) -> float:
         """The features of `num_tokens`, with `context` tokens before each on average."""
@@ -289,22 +298,14 @@ class TargetCost:
 
 def _idle_expert_share(text: Any) -> float:
     """The share of a layer's experts that a token does not use."""
-    num_experts = getattr(text, "num_experts", None) or getattr(text, "num_local_experts", None) or 1
-    num_used = getattr(text, "num_experts_per_tok", None) or 1
+    num_experts = _first_count(text, "num_experts", "num_local_experts", "n_routed_experts")
+    num_used = _first_count(text, "num_experts_per_tok", "top_k_experts")
     return max(0.0, 1 - num_used / num_experts)
 
 
-def _stored_bytes_per_weight(source: Source) -> float:
-    if source.quantisation is None:
-        return 2
-    if source.quantisation == "fp8":
-        return 1
-    return _PACKED_BYTES
-
-
-def _loaded_bytes_per_weight(source: Source, precision: str) -> float:
-    if source.quantisation not in (None, "fp8"):  # on the general path it stays as it is stored
-        return _PACKED_BYTES
-    if precision == "fp8":
-        return 1
-    return DTYPES[precision].itemsize
+def _first_count(text: Any, *names: str) -> int:
+    """The first of these settings that a config has, or 1. Each family has its own names."""
+    for name in names:
+        if count := getattr(text, name, None):
+            return count
+    return 1

@@ -103,6 +103,7 @@ def resolve_job(config: TrainConfig, source: Source, layout: Layout, on_gpu: boo
         if earlier:
             resume.check_documents(folder, earlier, prepared.digest)
         documents = Documents(prepared.folder)
+        source.check_token(int(documents.all_tokens.max()))
         recipe = fit_documents(recipe, documents, may_shrink=not (earlier or on_gpu or config.token_budget))
         recipe = replace(recipe, batches_per_step=recipe.batches_per_step or layout.num_drafters)
         if config.epochs or not recipe.steps:
@@ -120,7 +121,7 @@ def resolve_job(config: TrainConfig, source: Source, layout: Layout, on_gpu: boo
             "so some of them idle in every step."
         )
     job = Job(
-        config=_resolve_config(config, recipe, layout),
+        config=_resolve_config(config, source, recipe, layout),
         recipe=recipe,
         spec=spec,
         layout=layout,
@@ -139,15 +140,19 @@ def _count_steps(recipe: Recipe, documents: Documents, split: SplitRule, epochs:
     return max(1, math.ceil(training.count_batches(epochs) / recipe.batches_per_step))
 
 
-def _resolve_config(config: TrainConfig, recipe: Recipe, layout: Layout) -> TrainConfig:
+def _resolve_config(config: TrainConfig, source: Source, recipe: Recipe, layout: Layout) -> TrainConfig:
     """`config` with every value that the run has chosen, and with paths that hold in any working folder."""
+    adapter = None
+    if source.adapter is not None:
+        adapter = repeatable_name(source.adapter.name)
     return replace(
         config,
         **asdict(recipe),
         validate_every=config.validate_every or max(100, recipe.steps // 20),
         epochs=None,
         out=str(RunFolder(config.out).path),
-        target=repeatable_name(config.target),
+        target=repeatable_name(source.name),  # the base, if --target was an adapter
+        adapter=adapter,
         data=repeatable_data(config),
         target_ranks=layout.num_targets,
         drafter_ranks=layout.num_drafters,

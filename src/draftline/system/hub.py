@@ -5,9 +5,13 @@ from typing import Any
 
 from draftline.errors import InputError
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
 _SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
 _UNWANTED_FILES = ("*/*", "consolidated*")
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin")
+_MODEL_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
 
 MERGE_ADAPTER = (
     "Merge the adapter into its base model (PEFT's merge_and_unload), save that to a new folder, and give that folder."
@@ -19,22 +23,67 @@ def locate(name: str, what: str, *, weights: bool) -> Path:
 
     Safetensors files are fetched only if `weights` is true, and pickled weights never.
     """
-    folder = Path(name).expanduser()
-    if not folder.exists():
-        if name.startswith((".", "/", "~")) or name.count("/") > 1:
-            raise InputError(f"The {what} folder {name} does not exist. Check the path.")
-        try:
-            folder = _download(name, weights)
-        except Exception as error:  # each release of the client raises the errors of another HTTP library
-            raise InputError(
-                f"The {what} {name} is not a folder, and could not be fetched from Hugging Face "
-                f"({type(error).__name__}). Check the name and the network; a gated model needs `hf auth login`."
-            ) from error
+    folder = _find_folder(name, what, _wanted_files("*.safetensors", weights))
+    _check_is_model(folder, name, what)
+    return folder
+
+
+def _check_is_model(folder: Path, name: str, what: str) -> None:
     if (folder / "config.json").is_file():
-        return folder
+        return
     if adapter := find_adapter(folder):
         raise InputError(f"The {what} {name} is a LoRA adapter ({adapter.name}), not a whole model. {MERGE_ADAPTER}")
     raise InputError(f"The {what} {name} has no config.json. Give the folder that holds it and the weights.")
+
+
+def locate_adapter(name: str, *, weights: bool) -> Path:
+    """The folder that holds the PEFT adapter `name`, downloaded if need be."""
+    folder = _find_folder(name, "adapter", _wanted_files(ADAPTER_WEIGHTS, weights))
+    if not (folder / ADAPTER_CONFIG).is_file():
+        raise InputError(f"The adapter {name} has no {ADAPTER_CONFIG}. Give the folder that PEFT saved it to.")
+    return folder
+
+
+def locate_target(name: str) -> Path | None:
+    """The folder that holds the target `name`, with no need of its weights. None if it is only an adapter."""
+    folder = _find_folder(name, "target", _SMALL_FILES)
+    if find_adapter(folder) is None:
+        _check_is_model(folder, name, "target")
+        return folder
+    if not (folder / "config.json").is_file():
+        return None
+    # Some trainers save the base's config.json with an adapter. Only the weight files tell that from a whole model.
+    if not _has_model_weights(folder):
+        folder = locate(name, "target", weights=True)
+    if _has_model_weights(folder):
+        return folder
+    return None
+
+
+def _has_model_weights(folder: Path) -> bool:
+    return any(path for pattern in _MODEL_WEIGHTS for path in folder.glob(pattern))
+
+
+def _wanted_files(weight_pattern: str, weights: bool) -> tuple[str, ...]:
+    if weights:
+        return (*_SMALL_FILES, weight_pattern)
+    return _SMALL_FILES
+
+
+def _find_folder(name: str, what: str, wanted: tuple[str, ...]) -> Path:
+    """`name` if it is a path, or else the folder to which the `wanted` files of that repository were fetched."""
+    folder = Path(name).expanduser()
+    if folder.exists():
+        return folder
+    if name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise InputError(f"The {what} folder {name} does not exist. Check the path.")
+    try:
+        return _download(name, wanted)
+    except Exception as error:  # each release of the client raises the errors of another HTTP library
+        raise InputError(
+            f"The {what} {name} is not a folder, and could not be fetched from Hugging Face "
+            f"({type(error).__name__}). Check the name and the network; a gated model needs `hf auth login`."
+        ) from error
 
 
 def find_adapter(folder: Path) -> Path | None:
@@ -45,10 +94,10 @@ def find_adapter(folder: Path) -> Path | None:
     return None
 
 
-def _download(name: str, weights: bool) -> Path:
+def _download(name: str, wanted: tuple[str, ...]) -> Path:
     """Fetch a repository's top-level files into the Hugging Face cache, and return their folder."""
     from huggingface_hub import hf_hub_download, snapshot_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError
     from huggingface_hub.utils.tqdm import tqdm
 
     class DelayedBar(tqdm):
@@ -60,17 +109,13 @@ def _download(name: str, weights: bool) -> Path:
 
     try:
         config = Path(hf_hub_download(name, "config.json", tqdm_class=DelayedBar))
-    except RemoteEntryNotFoundError:
-        # An adapter's repository has this file instead, which is enough to recognise it.
-        return Path(hf_hub_download(name, "adapter_config.json", tqdm_class=DelayedBar)).parent
+    except EntryNotFoundError:  # an adapter's repository, on the hub or in the cache
+        config = Path(hf_hub_download(name, ADAPTER_CONFIG, tqdm_class=DelayedBar))
 
-    wanted = list(_SMALL_FILES)
-    if weights:
-        wanted.append("*.safetensors")
-    # A mirror may list a newer commit than the one whose files it has. The folder of config.json names the latter.
+    # A mirror may list a newer commit than the one whose files it has. The config's folder names the latter.
     commit = config.parent.name
     folder = snapshot_download(
-        name, revision=commit, allow_patterns=wanted, ignore_patterns=list(_UNWANTED_FILES), tqdm_class=DelayedBar
+        name, revision=commit, allow_patterns=list(wanted), ignore_patterns=list(_UNWANTED_FILES), tqdm_class=DelayedBar
     )
     return Path(folder)
 

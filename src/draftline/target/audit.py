@@ -6,7 +6,7 @@ The preflight cannot find these: it compares two readings of the same checkpoint
 from collections.abc import Iterable
 from typing import Any
 
-from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING, AutoHfQuantizer
 
 from draftline.errors import InputError
 from draftline.system.hub import MERGE_ADAPTER
@@ -40,7 +40,48 @@ def needs_transformers_quantiser(source: Source) -> bool:
     if source.quantisation == "fp8":  # DeepSeek V4 declares this, and packs its experts into 4 bits
         has_packed_experts = any(".experts." in key and tensor.dtype == "I8" for key, tensor in source.tensors.items())
         return method == "fp8" and has_packed_experts
+    return _has_quantiser(source)
+
+
+def _has_quantiser(source: Source) -> bool:
+    method = source.quantisation_config.get("quant_method")
     return method in AUTO_QUANTIZER_MAPPING or method == "bitsandbytes"
+
+
+def why_unreadable(source: Source) -> str | None:
+    """Why the scheme that the config names cannot be read here, or None. In words that follow the target's name."""
+    if source.quantisation in (None, "fp8"):
+        return None
+    scheme = f"is quantised by {source.quantisation}"
+    if source.adapter is not None:
+        return f"{scheme}, into which its adapter cannot be merged"
+    if not _has_quantiser(source):
+        return f"{scheme}, which neither draftline nor transformers can read"
+    try:
+        quantiser = AutoHfQuantizer.from_config(quantiser_settings(source), pre_quantized=True)
+        quantiser.validate_environment(device_map=None, weights_only=True)
+    except Exception as error:  # each quantiser's package fails in its own way
+        return cannot_load(source, error)
+    return None
+
+
+def quantiser_settings(source: Source) -> dict[str, Any]:
+    """The quantisation config for transformers. Its FP8 and MXFP4 layers would fetch kernels from the network."""
+    settings = dict(source.quantisation_config)
+    if is_dequantised_on_loading(source):
+        settings["dequantize"] = True
+    return settings
+
+
+def is_dequantised_on_loading(source: Source) -> bool:
+    """Whether the transformers model holds the checkpoint's quantised weights at full width."""
+    return source.quantisation in ("fp8", "mxfp4")
+
+
+def cannot_load(source: Source, error: Exception) -> str:
+    """What `why_unreadable` says when transformers' quantiser has failed."""
+    cause = " ".join(str(error).split()).rstrip(".") or type(error).__name__
+    return f"is quantised by {source.quantisation}, which transformers cannot load here: {cause}"
 
 
 def find_scales(source: Source) -> dict[str, Scale]:
@@ -75,14 +116,14 @@ def list_parameters(source: Source, scales: dict[str, Scale]) -> list[StoredTens
     return [tensor for key, tensor in source.tensors.items() if key not in left_out]
 
 
-def check_tensors_fit(source: Source, model: Any) -> None:
-    """Refuse unless the stored tensors are the parameters of the skeleton `model`, one for one. Reads only headers."""
-    weights = Weights(source)
+def check_tensors_fit(weights: Weights) -> None:
+    """Refuse unless the stored tensors are the model's parameters, one for one. Reads only headers."""
+    source = weights.source
     unclaimed = {tensor.key for tensor in list_parameters(source, find_scales(source))}
-    embedding_name, head_name = weights.shared_names(model)
+    embedding_name, head_name = weights.shared_names()
     missing = []
     mismatched = []
-    for name, parameter in model.state_dict().items():
+    for name, parameter in weights.model.state_dict().items():
         stored = weights.find(name)
         if stored is not None:
             unclaimed.discard(stored.key)
@@ -110,8 +151,8 @@ def refuse_unexpected(source: Source, keys: Iterable[str]) -> None:
 
 
 def refuse_missing(source: Source, names: Iterable[str]) -> None:
-    """Refuse a checkpoint that lacks some of the model's parameters."""
-    missing = sorted(names)
+    """Refuse a checkpoint that lacks some of the language model's parameters."""
+    missing = sorted(name for name in names if not _is_unused(source, name))
     if missing:
         raise InputError(
             f"The target {source.name} lacks weights: {_list_some(missing)}. Check that its download is whole."

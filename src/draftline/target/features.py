@@ -4,7 +4,9 @@ To add a source, write a class with `write_features` and a function that loads a
 hf/load.py do. Then describe it in `choose_backend`. Nothing else asks which source it has.
 """
 
+import re
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import torch
@@ -14,14 +16,17 @@ from draftline.data.schedule import Batch
 from draftline.errors import InputError
 from draftline.kernels.delta import fla_kernel
 from draftline.system.progress import log
-from draftline.target.audit import check_config
+from draftline.target.audit import check_config, why_unreadable
 from draftline.target.fast import load as fast
 from draftline.target.fast.families import has_fast_path, has_fp8_widths
 from draftline.target.hf import load as hf
 from draftline.target.hf.model import check_loadable
+from draftline.target.quantisation import USE_PLAIN_OR_FP8
 from draftline.target.request import LoadRequest
+from draftline.target.skeleton import skeleton
 from draftline.target.source import Source
-from draftline.target.weights import skeleton
+
+_QUANTISATION_SUFFIX = re.compile(r"[-_.](unsloth|bnb|fp8|bf16|nvfp4|awq|gptq)\b.*")
 
 
 class FeatureSource(Protocol):
@@ -43,7 +48,10 @@ class FeatureBackend(NamedTuple):
 def choose_backend(source: Source) -> FeatureBackend:
     """Our fused layers where they compute all that the checkpoint asks for, and otherwise transformers."""
     if source.quantisation in (None, "fp8") and has_fast_path(source.text):
-        return FeatureBackend(is_fused=True, supports_fp8=has_fp8_widths(source.text), check=fast.check, load=fast.load)
+        # Weights that lie on FP8's grid would round back to it, and lose an adapter's small updates.
+        would_lose_adapter = source.quantisation == "fp8" and source.adapter is not None
+        supports_fp8 = has_fp8_widths(source.text) and not would_lose_adapter
+        return FeatureBackend(is_fused=True, supports_fp8=supports_fp8, check=fast.check, load=fast.load)
     return FeatureBackend(is_fused=False, supports_fp8=False, check=check_loadable, load=hf.load)
 
 
@@ -57,8 +65,20 @@ def can_run_in_fp8(source: Source) -> bool:
     return choose_backend(source).supports_fp8
 
 
+def why_not_builtin(source: Source) -> str | None:
+    """Why neither the fast path nor transformers can run a target here, as a sentence, or None if one can.
+
+    It goes by the config and the installed packages. Whether the target fits the memory is the forecast's to say.
+    """
+    if reason := why_unreadable(source):
+        return f"The target {source.name} {reason}."
+    return None
+
+
 def check_checkpoint(source: Source) -> None:
     """Refuse weights that would be read wrongly, without loading them. Call it before anything is written."""
+    if reason := why_not_builtin(source):
+        raise InputError(f"{reason} {USE_PLAIN_OR_FP8}")
     choose_backend(source).check(source)
 
 
@@ -90,10 +110,19 @@ def check_servable(source: Source, on_gpu: bool) -> None:
             f"{source.name} ({text.model_type}) has no single residual stream as wide as its embedding, which a "
             "drafter needs. Use another target."
         )
-    if text.model_type.startswith("gemma4"):
-        log.warning(
-            "SGLang scales a Gemma 4 drafter's embeddings, unlike vLLM and llama.cpp. Serve it with one of those."
-        )
-    layer_types = getattr(text, "layer_types", None) or ()
-    if on_gpu and "linear_attention" in layer_types and not fla_kernel():
+    _warn_of_another_base(source)
+    if on_gpu and hasattr(text, "linear_num_value_heads") and not fla_kernel():
         log.warning("This target is several times faster with fla's kernels: pip install fla-core einops")
+
+
+def _warn_of_another_base(source: Source) -> None:
+    """Warn if the adapter names another base. A name proves nothing: a copy or a quantised one has its own."""
+    if source.adapter is None or source.adapter.base_name is None:
+        return
+    trained_on = Path(source.adapter.base_name).name.lower()
+    given = Path(source.name).name.lower()
+    if _QUANTISATION_SUFFIX.sub("", trained_on) != _QUANTISATION_SUFFIX.sub("", given):
+        log.warning(
+            f"The adapter {source.adapter.name} was trained on {source.adapter.base_name}, and is applied to "
+            f"{source.name}. Check that these are the same model."
+        )

@@ -19,6 +19,7 @@ from safetensors import safe_open
 
 from draftline.errors import InputError
 from draftline.system.hardware import count_cores
+from draftline.target.adapter import Adapter
 from draftline.target.shards import StoredTensor, is_unused
 from draftline.target.source import Source
 
@@ -47,26 +48,41 @@ class _Chunk(NamedTuple):
     end: int
 
 
+class _Parts(NamedTuple):
+    """The digests that make up a fingerprint."""
+
+    config: str
+    weights: str = ""
+    adapter: str = ""
+
+
 def fingerprint(source: Source) -> str:
     """A digest of the function that the target computes, as "<config digest>-<weights digest>".
 
     It covers every config key that can change the function, and every byte of the weights that the language model
     uses. Names, paths, the order of keys and how the shards are cut do not matter. Computed once for each `Source`.
+    A target with an adapter has a third part, "-<adapter digest>".
     """
     if source not in _fingerprints:
-        _fingerprints[source] = f"{_config_digest(source)}-{_weights_digest(source)}"
+        parts = [_config_digest(source), _weights_digest(source)]
+        if source.adapter is not None:
+            parts.append(_adapter_digest(source.adapter))
+        _fingerprints[source] = "-".join(parts)
     return _fingerprints[source]
 
 
 def describe_difference(earlier: str, current: str) -> str:
     """How two unequal fingerprints differ, in words that follow "the target has"."""
-    earlier_config, _, earlier_weights = earlier.partition("-")
-    current_config, _, current_weights = current.partition("-")
-    if earlier_weights == current_weights:
-        return "other settings in config.json"
-    if earlier_config == current_config:
-        return "other weights"
-    return "other weights and other settings in config.json"
+    before = _Parts(*earlier.split("-"))
+    now = _Parts(*current.split("-"))
+    differences = []
+    if before.weights != now.weights:
+        differences.append("other weights")
+    if before.config != now.config:
+        differences.append("other settings in config.json")
+    if before.adapter != now.adapter:
+        differences.append("another --adapter")
+    return " and ".join(differences)
 
 
 def _digest(value: Any) -> str:
@@ -94,7 +110,17 @@ def _weights_digest(source: Source) -> str:
     text_config = config.get("text_config") or config
     num_layers = text_config.get("num_hidden_layers")
     used = [tensor for tensor in source.tensors.values() if not is_unused(tensor.key, num_layers)]
+    return _tensors_digest(used)
 
+
+def _adapter_digest(adapter: Adapter) -> str:
+    scaling = adapter.scaling_settings
+    for key in ("rank_pattern", "alpha_pattern"):  # the first match counts, so their order matters
+        scaling[key] = list(map(list, scaling[key].items()))
+    return _digest([_canonical(scaling), _tensors_digest(list(adapter.tensors.values()))])
+
+
+def _tensors_digest(used: Sequence[StoredTensor]) -> str:
     chunks = _cut_into_chunks(used)
     with ThreadPoolExecutor(min(count_cores(), _MAX_THREADS)) as pool:
         chunk_digests = list(pool.map(_hash_chunk, chunks))
@@ -135,7 +161,9 @@ def _hash_chunk(chunk: _Chunk) -> str:
 
 def format_1_fingerprint(source: Source) -> str:
     """The digest that format 1 stores. It covers only the middle row of each tensor, however the shards are cut."""
-    samples = {}
+    samples: dict[str, Any] = {}
+    if source.adapter is not None:  # format 1 knew no adapters, so nothing that it stored may match
+        samples["adapter"] = _adapter_digest(source.adapter)
     for shard in source.shards:
         with safe_open(shard, "pt") as file:
             for key in file.keys():  # noqa: SIM118 (not a dict)

@@ -22,7 +22,7 @@ from draftline.target.shards import StoredTensor
 
 FP8_DTYPES = ("F8_E4M3", "F8_E5M2")
 FLOAT_DTYPES = ("BF16", "F16", "F32", "F64")
-USE_PLAIN_OR_FP8 = "Give the model's bf16 or FP8 checkpoint."
+USE_PLAIN_OR_FP8 = "Give the model's bf16 or FP8 checkpoint; the drafter can then be served with this one."
 
 _EXPONENT_DTYPES = ("U8", "F8_E8M0")  # a byte e stands for the scale 2 ** (e - 127)
 _DEFAULT_BLOCK = (128, 128)

@@ -4,12 +4,15 @@ import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from draftline.errors import InputError
+
+# What a wrapper or an older layout may have put before the names of the decoder's parameters.
+DECODER_PREFIXES = ("", "model.", "model.language_model.", "language_model.", "language_model.model.")
 
 # Stored fingerprints leave out what these patterns match, so changing them needs a new format of the run folder.
 _OTHER_COMPONENT = re.compile(
@@ -63,6 +66,16 @@ def read_headers(shards: Sequence[Path]) -> dict[str, StoredTensor]:
             shape = tuple(entry["shape"])
             tensors[key] = StoredTensor(key, shard, entry["dtype"], shape, data_start + start, data_start + end)
     return tensors
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A JSON file that lies beside the shards, as it is written. Empty if there is none."""
+    if not path.exists():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged ({error}). Download it again.") from error
 
 
 def is_activation_scale(key: str) -> bool:

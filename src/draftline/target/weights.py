@@ -1,19 +1,20 @@
-"""Read single weights from a target's shards, straight to the device, and with their FP8 scales applied."""
+"""Read single weights from a target's shards, straight to the device, with FP8 scales and an adapter applied."""
 
+import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 from draftline.errors import InputError
+from draftline.target import lora
+from draftline.target.adapter import Adapter
 from draftline.target.quantisation import find_scale
-from draftline.target.shards import StoredTensor
+from draftline.target.shards import DECODER_PREFIXES, StoredTensor
+from draftline.target.skeleton import KeyMapping, find_final_norm, skeleton
 from draftline.target.source import Source
-
-# What a wrapper or an older layout may have put before the names of the decoder's parameters.
-_PREFIXES = ("", "model.", "model.language_model.", "language_model.", "language_model.model.")
 
 
 class SharedWeights(NamedTuple):
@@ -27,63 +28,128 @@ class SharedWeights(NamedTuple):
 
 
 class Weights:
-    """A target's weights, by the names that its transformers model gives them."""
+    """A target's weights, by the names that its transformers model gives them. Creating it reads only headers."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.tensors = source.tensors
+        self.tensors = dict(source.tensors)
+        self.model = skeleton(source)
+        self._mapping = KeyMapping(self.model)
+        self._keys = {self._mapping.rename(key): key for key in self.tensors}  # by the model's names
+        self._module_names = {module: name for name, module in self.model.named_modules()}
+        self._embedding_name = self._weight_name(self.model.get_input_embeddings())
+        self._head_name = self._weight_name(self.model.get_output_embeddings())
+
+        self.is_untied = False  # whether an adapter has made two tensors of a tied embedding and head
+        self.changes: dict[str, lora.Change] = {}  # by the keys of `tensors`
+        if source.adapter is not None:
+            self._attach(source.adapter)
 
     def find(self, name: str) -> StoredTensor | None:
-        """The stored tensor of the parameter `name`, under whichever prefix it has."""
-        if name in self.tensors:
-            return self.tensors[name]
-        inner_name = name
-        if name.count(".") > 1:
-            inner_name = name.split(".", 1)[1]
-        for prefix in _PREFIXES:
-            if prefix + inner_name in self.tensors:
-                return self.tensors[prefix + inner_name]
-        return None
+        """The stored tensor of the parameter `name`."""
+        key = self._find_key(name)
+        if key is None:
+            return None
+        return self.tensors[key]
 
     def read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """The parameter `name`, dequantised if it is stored in FP8."""
-        stored = self.find(name)
-        if stored is None:
+        """The parameter `name`, dequantised if it is stored in FP8, and with the adapter merged in."""
+        key = self._find_key(name)
+        if key is None:
             raise InputError(f"The target {self.source.name} has no weight {name}. Check that its download is whole.")
-        scale = find_scale(stored, self.tensors, self.source.quantisation_config)
-        values = stored.read().to(device)
-        if scale is not None:
-            values = scale.apply(values)
-        return values.to(dtype)
+        return self.read_key(key, device).to(dtype)
 
-    def shared_names(self, model: Any) -> tuple[str, str]:
-        """The names of the embedding and of the head in the skeleton `model`. They are equal if the head is tied."""
-        names = {module: f"{name}.weight" for name, module in model.named_modules()}
-        embedding = model.get_input_embeddings()
-        head = model.get_output_embeddings()
-        is_tied = head.weight is embedding.weight or getattr(self.source.config, "tie_word_embeddings", False)
-        if is_tied and self.find(names[head]) is None:
-            return names[embedding], names[embedding]
-        return names[embedding], names[head]
+    def read_key(self, key: str, device: torch.device) -> Tensor:
+        """What `read` gives for a key of `tensors`, before it is rounded to another dtype."""
+        change = self.changes.get(key, lora.Change())
+        if change.replacement is not None:
+            values = change.replacement.read().to(device)
+        else:
+            stored = self.tensors[key]
+            scale = find_scale(stored, self.tensors, self.source.quantisation_config)
+            values = stored.read().to(device)
+            if scale is not None:
+                values = scale.apply(values)
+        if change.update is not None:
+            values = change.update.add_to(values)
+        return values
+
+    def shared_names(self) -> tuple[str, str]:
+        """The names of the embedding and of the head. They are equal if the head is tied."""
+        if self._is_tied() and self.find(self._head_name) is None:
+            return self._embedding_name, self._embedding_name
+        return self._embedding_name, self._head_name
 
     def read_shared(self, dtype: torch.dtype) -> SharedWeights:
         """The embedding, the final norm and the head."""
-        model = skeleton(self.source)
         host = torch.device("cpu")
-        embedding_name, head_name = self.shared_names(model)
+        embedding_name, head_name = self.shared_names()
         embedding = self.read(embedding_name, host, dtype)
         head = embedding
         if head_name != embedding_name:
             head = self.read(head_name, host, dtype)
-        return SharedWeights(embedding, head, self._final_norm(model, host, dtype), _logit_transform(self.source.text))
+        return SharedWeights(embedding, head, self._final_norm(host, dtype), _logit_transform(self.source.text))
 
-    def _final_norm(self, model: Any, device: torch.device, dtype: torch.dtype) -> nn.Module:
+    def _weight_name(self, module: nn.Module) -> str:
+        return f"{self._module_names[module]}.weight"
+
+    def _is_tied(self) -> bool:
+        is_shared = self.model.get_output_embeddings().weight is self.model.get_input_embeddings().weight
+        return is_shared or getattr(self.source.config, "tie_word_embeddings", False)
+
+    def _find_key(self, name: str) -> str | None:
+        """The key in `tensors` of a parameter, which may be named as in another layout of the same model."""
+        for candidate in (name, self._mapping.rename(name)):
+            if candidate in self._keys:
+                return self._keys[candidate]
+        # Engines also read a decoder that has been taken out of its wrapper, or put into one.
+        inner_name = name
+        if name.count(".") > 1:
+            inner_name = name.split(".", 1)[1]
+        for prefix in DECODER_PREFIXES:
+            if prefix + inner_name in self.tensors:
+                return prefix + inner_name
+        return None
+
+    def _attach(self, adapter: Adapter) -> None:
+        """Find what the adapter does to each tensor."""
+        if self._is_tied():
+            self._untie_if_changed(adapter)
+        # PEFT too goes by the layer's class, whatever `fan_in_fan_out` says.
+        convolutions = [module for module in self.model.modules() if isinstance(module, Conv1D)]
+        transposed_keys = {self._find_key(self._weight_name(module)) for module in convolutions}
+
+        def find_base(name: str) -> lora.BaseTensor | None:
+            key = self._find_key(name)
+            if key is None:
+                return None
+            if self._mapping.is_rearranged(key):
+                raise adapter.refusal(f"an update of {name}, stored in another order than it was trained in")
+            return lora.BaseTensor(key, self.tensors[key].shape, key in transposed_keys)
+
+        self.changes = lora.find_changes(adapter, find_base)
+
+    def _untie_if_changed(self, adapter: Adapter) -> None:
+        """Give a tied head a key of its own: as it is trained and served, an adapter changes each of the two alone."""
+        embedding_key = self._find_key(self._embedding_name)
+        head_key = self._find_key(self._head_name)
+        names = lora.list_names(adapter)
+        changes_embedding = any(self._find_key(name) == embedding_key for name in names if self.find(name))
+        changes_head = any(self._mapping.rename(name) == self._head_name for name in names)
+        if changes_embedding != changes_head and adapter.settings.get("ensure_weight_tying"):
+            raise adapter.refusal("ensure_weight_tying with weights for only one of the embedding and the head")
+        self.is_untied = changes_embedding or changes_head
+        if self.is_untied and head_key is None and embedding_key is not None:
+            self.tensors[self._head_name] = self.tensors[embedding_key]
+            self._keys[self._head_name] = self._head_name
+
+    def _final_norm(self, device: torch.device, dtype: torch.dtype) -> nn.Module:
         """The norm before the head, as the model's own class, which knows whether it multiplies by w or by 1 + w."""
-        norms = [module for module in model.get_decoder().children() if "norm" in type(module).__name__.lower()]
-        if not norms:
+        empty_norm = find_final_norm(self.model)
+        if empty_norm is None:
             return nn.Identity()
-        norm = norms[-1]
-        name = next(name for name, module in model.named_modules() if module is norm)
+        name = self._module_names[empty_norm]
+        norm = copy.deepcopy(empty_norm)
         state = {key: self.read(f"{name}.{key}", device, dtype) for key in norm.state_dict()}
         norm.load_state_dict(state, assign=True)
         return norm
@@ -103,15 +169,3 @@ def _logit_transform(config: Any) -> Callable[[Tensor], Tensor] | None:
     if scale != 1:
         return lambda logits: logits.mul_(scale)
     return None
-
-
-def skeleton(source: Source) -> Any:
-    """The transformers model with no storage behind its tensors."""
-    try:
-        with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(source.config, trust_remote_code=source.trust_remote_code)
-    except ValueError as error:
-        raise InputError(
-            f"transformers has no causal language model for {source.name} (type {source.config.model_type}). "
-            "Give a model that AutoModelForCausalLM loads."
-        ) from error

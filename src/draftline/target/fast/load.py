@@ -10,20 +10,21 @@ from draftline.target.hf.reference import run_streamed
 from draftline.target.preflight import check_features, check_logits, log_loss
 from draftline.target.request import LoadRequest
 from draftline.target.source import Source
-from draftline.target.weights import Weights, skeleton
+from draftline.target.weights import Weights
 
 
 def check(source: Source) -> None:
     """Refuse a checkpoint that holds anything which the fused layers would leave out."""
     check_config(source)
-    check_tensors_fit(source, skeleton(source))
+    check_tensors_fit(Weights(source))
 
 
 def load(request: LoadRequest) -> FastTarget:
     """The fused layers up to the last tap, once they have passed the preflight."""
     source = request.source
-    check(source)
+    check_config(source)
     weights = Weights(source)
+    check_tensors_fit(weights)
     shared_weights = weights.read_shared(request.dtype)
     fp8 = request.precision == "fp8"
     layers: list[FusedLayer] = []

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from draftline.data.schedule import Batch
-from draftline.target.hf.model import decoder_layers, tapped
+from draftline.target.hf.model import tapped
+from draftline.target.skeleton import decoder_layers, find_decoder
 
 # Rows are padded to the longest of their group. A CPU pays for padding in full; a GPU pays more for another launch.
 _MAX_PADDING_PER_GROUP = {"cpu": 32, "cuda": 4096}
@@ -29,10 +30,10 @@ class TransformersTarget:
     """The feature source that runs the transformers model."""
 
     def __init__(self, model: Any, taps: Sequence[int]) -> None:
-        """Takes `model` over, and frees its head and the layers after the last tap."""
+        """Takes `model` over, and frees its head, its vision tower and the layers after the last tap."""
         self.taps = taps
         self.layers = decoder_layers(model)
-        self.decoder = model.base_model
+        self.decoder = find_decoder(model)
         for index in range(max(taps) + 1, len(self.layers)):
             self.layers[index] = nn.Identity()
 

@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
 
 from draftline.errors import InputError
 from draftline.kernels.linear import matmul
 from draftline.kernels.rows import Rows
 from draftline.target import audit
-from draftline.target.quantisation import USE_PLAIN_OR_FP8, Scale
+from draftline.target.quantisation import USE_PLAIN_OR_FP8
 from draftline.target.shards import StoredTensor, is_activation_scale
+from draftline.target.skeleton import auto_class
 from draftline.target.source import Source
-from draftline.target.weights import skeleton
+from draftline.target.weights import Weights
 
 
 class _CpuLinear(nn.Linear):
@@ -33,22 +33,29 @@ class _CpuLinear(nn.Linear):
 
 
 class _LazyWeight:
-    """A stored tensor that is read and dequantised when it is indexed, which is how transformers reads a shard's.
+    """A weight that is dequantised and merged when it is indexed, which is how transformers reads a shard's.
 
     So the dequantised checkpoint is never whole in the host's memory.
     """
 
-    def __init__(self, stored: StoredTensor, scale: Scale | None, device: torch.device, dtype: torch.dtype) -> None:
-        self.stored = stored
-        self.scale = scale
+    def __init__(self, weights: Weights, key: str, device: torch.device, dtype: torch.dtype) -> None:
+        self.weights = weights
+        self.key = key
         self.device = device
         self.dtype = dtype
 
     def __getitem__(self, index: Any) -> Tensor:
-        values = self.stored.read()
-        if self.scale is not None:
-            values = self.scale.apply(values.to(self.device)).to(self.dtype)
-        return values[index]
+        return self.weights.read_key(self.key, self.device).to(self.dtype)[index]
+
+
+class _LazyStoredTensor:
+    """A tensor that is read as it is stored when it is indexed. transformers keeps some of those in fp32."""
+
+    def __init__(self, stored: StoredTensor) -> None:
+        self.stored = stored
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.stored.read()[index]
 
 
 def check_loadable(source: Source) -> None:
@@ -56,10 +63,12 @@ def check_loadable(source: Source) -> None:
     audit.check_config(source)
     if not audit.needs_transformers_quantiser(source):
         audit.find_scales(source)
+    if source.adapter is not None:
+        Weights(source)  # refuses an adapter that does not fit
 
 
 def load_model(source: Source, device: torch.device, dtype: torch.dtype) -> Any:
-    """The whole target as a frozen transformers model. FP8 weights are dequantised to `dtype`."""
+    """The whole target as a frozen transformers model. FP8 weights are dequantised, and an adapter is merged."""
     audit.check_config(source)
     options = {
         "dtype": dtype,
@@ -79,13 +88,20 @@ def load_model(source: Source, device: torch.device, dtype: torch.dtype) -> Any:
     audit.refuse_mismatched(source, [name for name, *_ in report["mismatched_keys"]])
     if device.type == "cpu":
         _use_cpu_linears(model)
+    if max(source.tokenizer.get_vocab().values()) >= source.text.vocab_size:
+        model.get_input_embeddings().register_forward_pre_hook(partial(_check_tokens, source))
     return model.eval().requires_grad_(False)
+
+
+def _check_tokens(source: Source, embedding: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+    """A hook that refuses tokens beyond the embedding, which on a GPU would end the process."""
+    source.check_token(int(arguments[0].max()))
 
 
 def _load_folder(source: Source, config: Any, options: dict[str, Any]) -> Any:
     """Let transformers read the files. Returns the model and the loading report."""
     folder = source.shards[0].parent
-    return AutoModelForCausalLM.from_pretrained(
+    return auto_class(source).from_pretrained(
         folder, config=config, use_safetensors=True, trust_remote_code=source.trust_remote_code, **options
     )
 
@@ -93,38 +109,45 @@ def _load_folder(source: Source, config: Any, options: dict[str, Any]) -> Any:
 def _load_with_quantiser(source: Source, options: dict[str, Any]) -> Any:
     """Load a scheme that only transformers knows, often through another package."""
     source.tensors  # noqa: B018 (refuses damaged shards)
+    if source.adapter is not None:
+        raise InputError(
+            f"The target {source.name} has packed weights ({source.quantisation}), into which its adapter cannot be "
+            f"merged. {USE_PLAIN_OR_FP8}"
+        )
     config = copy.deepcopy(source.config)
-    if source.quantisation == "fp8":  # transformers' FP8 layers would fetch their kernels from the network
-        config.quantization_config = {**source.quantisation_config, "dequantize": True}
+    config.quantization_config = audit.quantiser_settings(source)
     try:
         return _load_folder(source, config, options)
     except torch.OutOfMemoryError:
         raise
-    except (ImportError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(
-            f"The target {source.name} is quantised by {source.quantisation}, which transformers cannot load here: "
-            f"{str(error).strip().rstrip('.')}. {USE_PLAIN_OR_FP8}"
-        ) from error
+    except Exception as error:  # each quantiser's package fails in its own way
+        raise InputError(f"The target {source.name} {audit.cannot_load(source, error)}. {USE_PLAIN_OR_FP8}") from error
 
 
 def _load_dequantised(source: Source, device: torch.device, options: dict[str, Any]) -> Any:
-    """Load plain or FP8 weights. We apply the scales, since transformers knows only one of their names."""
+    """Load plain or FP8 weights. We apply the adapter and the scales, of whose names transformers knows only one."""
     scales = audit.find_scales(source)
     # transformers prefers a single file to an index, whereas engines and the rest of draftline follow the index.
     single_file = source.folder / "model.safetensors"
     has_stray_file = single_file.exists() and source.shards != [single_file]
-    if not scales and not source.quantisation_config and not has_stray_file:
+    if not scales and not source.quantisation_config and not has_stray_file and source.adapter is None:
         return _load_folder(source, copy.deepcopy(source.config), options)
 
-    state = {}
+    weights = Weights(source)
+    state: dict[str, Any] = {}
     for stored in audit.list_parameters(source, scales):
         if not is_activation_scale(stored.key):
-            state[stored.key] = _LazyWeight(stored, scales.get(stored.key), device, options["dtype"])
-    empty_model = skeleton(source)
-    config = copy.deepcopy(empty_model.config)
+            state[stored.key] = _LazyStoredTensor(stored)
+    computed_keys = {*scales, *weights.changes, *(weights.tensors.keys() - source.tensors.keys())}
+    for key in computed_keys:
+        state[key] = _LazyWeight(weights, key, device, options["dtype"])
+
+    config = copy.deepcopy(weights.model.config)
     for part in (config, config.get_text_config(decoder=True)):
         vars(part).pop("quantization_config", None)
-    return type(empty_model).from_pretrained(None, config=config, state_dict=state, **options)
+        if weights.is_untied:
+            part.tie_word_embeddings = False
+    return type(weights.model).from_pretrained(None, config=config, state_dict=state, **options)
 
 
 def _use_cpu_linears(model: nn.Module) -> None:
@@ -132,17 +155,6 @@ def _use_cpu_linears(model: nn.Module) -> None:
         for name, child in parent.named_children():
             if type(child) is nn.Linear and child.bias is None:
                 setattr(parent, name, _CpuLinear(child.weight))
-
-
-def decoder_layers(model: Any) -> nn.ModuleList:
-    """The language model's stack of layers."""
-    num_layers = model.config.get_text_config(decoder=True).num_hidden_layers
-    for module in model.get_decoder().modules():
-        if isinstance(module, nn.ModuleList) and len(module) == num_layers:
-            return module
-    raise InputError(
-        f"Cannot find the decoder layers of {type(model).__name__}. Use a target with a plain layer stack."
-    )
 
 
 @contextmanager

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from draftline.target.hf.model import decoder_layers, tapped
+from draftline.target.hf.model import tapped
+from draftline.target.skeleton import decoder_layers
 
 _MAX_PENDING = 32  # more tokens than this are read again in a pass of their own
 _CROPPABLE_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -36,6 +37,7 @@ class Reader:
         self.layers = decoder_layers(model)
         self._cache_name = _cache_argument(model)
         self._is_recurrent = _is_recurrent(model)
+        self._shares_keys = bool(getattr(model.config.get_text_config(decoder=True), "num_kv_shared_layers", 0))
         self._cache: Any = None  # a recurrent model makes its own
         if not self._is_recurrent:
             # Made without the config, a cache keeps the keys that leave a sliding window, so it can always be cropped.
@@ -72,10 +74,14 @@ class Reader:
             self._cache.crop(-count)
 
     def _forward(self, tokens: list[int], num_logits: int) -> Tensor:
+        kept: int | Tensor = num_logits
+        if self.taps and self._shares_keys:
+            # Given a count, Gemma 4 runs the layers that share keys on those rows alone. The taps need every row.
+            kept = torch.arange(len(tokens) - num_logits, len(tokens), device=self.model.device)
         output = self.model(
             input_ids=torch.tensor([tokens], device=self.model.device),
             use_cache=True,
-            logits_to_keep=num_logits,
+            logits_to_keep=kept,
             **{self._cache_name: self._cache},
         )
         self._cache = getattr(output, self._cache_name)

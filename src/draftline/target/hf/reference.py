@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from draftline.data.schedule import Batch
-from draftline.target.hf.model import decoder_layers, tapped
-from draftline.target.weights import Weights, skeleton
+from draftline.target.hf.model import tapped
+from draftline.target.skeleton import decoder_layers, find_decoder, skeleton
+from draftline.target.weights import Weights
 
 
 class Reference(NamedTuple):
@@ -42,10 +43,10 @@ def run_streamed(
     returns the model's rotary module.
     """
     model = skeleton(weights.source).eval().requires_grad_(False)
-    decoder = model.get_decoder()
+    decoder = find_decoder(model)
     decoder.rotary_emb = type(decoder.rotary_emb)(weights.source.text).to(device)
     names = {module: name for name, module in model.named_modules()}
-    _, head_name = weights.shared_names(model)
+    _, head_name = weights.shared_names()
     names[model.lm_head] = head_name.removesuffix(".weight")  # the embedding's, if the head is tied
 
     def load(module: nn.Module, arguments: Any) -> None:
