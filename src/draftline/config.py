@@ -221,6 +221,7 @@ class TrainConfig(AnswerOptions):
 
     steps: int | None = option("optimizer updates (default: as many as --epochs takes)", None, least=1)
     epochs: float | None = option("passes over the data, in place of --steps (default: 3)", None, least=0.001)
+    extend: bool = option("train the run in --out further, up to more --steps or --epochs in all", False)
     seed: int = option("decides initial weights, batches and anchors", 0, least=0)
     learning_rate: float | None = option(
         "the peak learning rate (default: by the target's width, and lower with --init-from)", None, least=0
@@ -282,6 +283,8 @@ class TrainConfig(AnswerOptions):
         super().__post_init__()
         if self.steps is not None and self.epochs is not None:
             raise InputError("--steps and --epochs both set the length of the run. Give one of them.")
+        if self.extend and self.steps is None and self.epochs is None:
+            raise InputError("--extend needs the run's new length. Give --steps or --epochs.")
 
 
 @dataclass(frozen=True, kw_only=True)

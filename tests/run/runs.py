@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 from draftline.cli import main
-from draftline.run.recipe import Recipe
+from draftline.train.trainer import Trainer
 from draftline.train.validation import Validation
 from tests.helpers import SMALL_RUN
 
@@ -20,16 +20,17 @@ STOPPED = 143
 def launch(*arguments, lengths=None, stop_at=None):
     """The exit status of `draftline train`. SIGTERM comes during the step `stop_at`. The closing score is left out."""
     steps = [stop_at]
-    rate_at = Recipe.rate_at
+    train_step = Trainer.train_step
 
-    def watched(recipe, step):
+    def watched(trainer):
+        step = trainer.position.step + 1
         steps.append(step)
         if step == stop_at:
             os.kill(os.getpid(), signal.SIGTERM)
-        return rate_at(recipe, step)
+        return train_step(trainer)
 
     with ExitStack() as patches:
-        patches.enter_context(mock.patch.object(Recipe, "rate_at", watched))
+        patches.enter_context(mock.patch.object(Trainer, "train_step", watched))
         patches.enter_context(mock.patch("draftline.commands.train.score", return_value=1.5))
         if lengths:
             scripted = property(lambda self: lengths[steps[-1] - 1] if len(steps) > 1 else 1.0)

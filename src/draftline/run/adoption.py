@@ -21,8 +21,10 @@ _REPORT_TITLE = "· draftline</title>".encode()
 
 def adopt(paths: RunPaths, identity: Identity) -> None:
     """Call with the folder locked, before anything in it is replaced."""
-    if paths.checksums.exists():
+    if paths.checksums.exists() and not paths.adopting.exists():
         return
+    paths.state.mkdir(exist_ok=True)
+    paths.adopting.touch()
     _finish_interrupted_export(paths, identity)
     export = read_export(paths) or infer_export(paths)
     # A step that was not validated is exported only when a launch ends, which a killed one never did.
@@ -41,6 +43,7 @@ def adopt(paths: RunPaths, identity: Identity) -> None:
         ours.append(paths.report)
     for path in ours:
         outputs.claim(paths, path)
+    paths.adopting.unlink()
 
 
 def _finish_interrupted_export(paths: RunPaths, identity: Identity) -> None:

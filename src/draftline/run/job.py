@@ -13,7 +13,7 @@ from draftline.distributed.layout import Layout
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import InputError
 from draftline.formats.zlab import from_config, to_config
-from draftline.run import checkpoints, exported, outputs, ownership, resume
+from draftline.run import checkpoints, exported, extension, outputs, ownership, resume
 from draftline.run.adoption import adopt
 from draftline.run.documents import gather_documents, repeatable_data
 from draftline.run.folder import RunFolder
@@ -75,9 +75,12 @@ def find_recipe(config: TrainConfig, source: Source, on_gpu: bool) -> tuple[Reci
     folder = RunFolder(config.out)
     earlier = resume.find_run_to_resume(folder)
     if earlier is None:
+        if config.extend:
+            raise extension.no_run_to_extend(folder)
         return choose_recipe(config, source, on_gpu)
     recipe = Recipe(**earlier.recipe)
     resume.check_options(folder, recipe, config)
+    extension.check_length(folder, recipe, config, config.steps or recipe.steps)
     return recipe, from_config(earlier.drafter)
 
 
@@ -106,10 +109,12 @@ def resolve_job(config: TrainConfig, source: Source, layout: Layout, on_gpu: boo
         source.check_token(int(documents.all_tokens.max()))
         recipe = fit_documents(recipe, documents, may_shrink=not (earlier or on_gpu or config.token_budget))
         recipe = replace(recipe, batches_per_step=recipe.batches_per_step or layout.num_drafters)
-        if config.epochs or not recipe.steps:
+        steps = config.steps or recipe.steps
+        if config.epochs or not steps:
             steps = _count_steps(recipe, documents, split, config.epochs or DEFAULT_EPOCHS)
-            if earlier and steps != recipe.steps:
-                raise resume.refusal(folder, f"--steps was {recipe.steps}, and --epochs {config.epochs} makes {steps}")
+        if earlier:
+            recipe = extension.extend(folder, recipe, config, steps, steps_done=sound_checkpoint)
+        else:
             recipe = replace(recipe, steps=steps)
     except InputError:
         ownership.remove_stores(folder, keep=earlier_stores)
@@ -145,11 +150,14 @@ def _resolve_config(config: TrainConfig, source: Source, recipe: Recipe, layout:
     adapter = None
     if source.adapter is not None:
         adapter = repeatable_name(source.adapter.name)
+    options = asdict(recipe)
+    del options["extensions"]
     return replace(
         config,
-        **asdict(recipe),
-        validate_every=config.validate_every or max(100, recipe.steps // 20),
+        **options,
+        validate_every=config.validate_every or max(100, extension.first_length(recipe) // 20),
         epochs=None,
+        extend=False,
         out=str(RunFolder(config.out).path),
         target=repeatable_name(source.name),  # the base, if --target was an adapter
         adapter=adapter,
@@ -164,6 +172,10 @@ def _write_down(job: Job, prepared: Prepared, earlier: Identity | None) -> None:
     folder = job.folder
     if present := find_identity(folder):
         adopt(folder, present)
+    if earlier and job.recipe.steps != earlier.recipe["steps"]:
+        # run.json makes the extension. Until it does, config.toml asks for it, so that it holds after any kill.
+        _write_config(folder, replace(job.config, extend=True))
+        outputs.discard(folder, folder.result)
     identity = Identity(
         format_version=FORMAT_VERSION,
         recipe=asdict(job.recipe),
@@ -178,6 +190,10 @@ def _write_down(job: Job, prepared: Prepared, earlier: Identity | None) -> None:
         launches=earlier.launches if earlier else [],
     )
     write_identity(folder, identity)
-    outputs.write(folder, folder.config, to_toml(without_secrets(job.config)))
+    _write_config(folder, job.config)
     if not folder.documents.is_symlink():  # behind a link, other stores may be other runs'
         ownership.remove_stores(folder, keep={prepared.folder})
+
+
+def _write_config(folder: RunFolder, config: TrainConfig) -> None:
+    outputs.write(folder, folder.config, to_toml(without_secrets(config)))

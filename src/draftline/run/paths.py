@@ -33,6 +33,7 @@ class RunPaths:
         self.lock = self.path / ".draftline-lock"
         self.state = self.path / ".draftline"
         self.checksums = self.state / "checksums"  # of the files that we wrote
+        self.adopting = self.state / "adopting"  # there until the checksums of a folder without any are complete
         self.export = self.state / "export.json"  # which step's weights are in drafter/
 
     def log_of(self, rank: int) -> Path:

@@ -1,8 +1,9 @@
 """The options that decide what a run learns, with every default worked out. A resumed run must keep them all."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, TypedDict
 
 from draftline.config import PlanConfig, TrainConfig, flag
 from draftline.data.schedule import BatchSchedule
@@ -27,6 +28,13 @@ _FINAL_RATE_SHARE = 0.02  # of the peak learning rate
 _STEADY_ANCHORS = 1024  # with fewer in a batch, an initial checkpoint needs a lower learning rate
 
 
+class Extension(TypedDict):
+    """One use of --extend."""
+
+    after_step: int  # the checkpoint that it went on from
+    former_steps: int  # the run's length until then
+
+
 @dataclass(frozen=True)
 class Recipe:
     """The settled values of the `TrainConfig` options of the same names."""
@@ -49,6 +57,7 @@ class Recipe:
     loss: str
     slot_weights: str
     labels: str
+    extensions: Sequence[Extension] = ()  # oldest first; the one field that is no option
 
     @property
     def loss_options(self) -> LossOptions:
@@ -64,16 +73,32 @@ class Recipe:
 
     def rate_at(self, step: int) -> float:
         """The learning rate of a step, counted from 1: linear warm-up, then linear decay."""
+        if self.extensions:
+            return self._extended_rate_at(step)
         warm_up_steps = math.ceil(_WARM_UP_SHARE * self.steps)
         if step <= warm_up_steps:
             return self.learning_rate * step / warm_up_steps
         remaining = 1 - (step - warm_up_steps) / (self.steps - warm_up_steps + 1)
         return self.learning_rate * (_FINAL_RATE_SHARE + (1 - _FINAL_RATE_SHARE) * remaining)
 
+    def _extended_rate_at(self, step: int) -> float:
+        """Added steps warm up from the last learning rate to the schedule of a run that had the new length at once.
+
+        So the rate rises in proportion to what is added, and a short extension does not undo the run's final decay.
+        """
+        latest = self.extensions[-1]
+        former = replace(self, steps=latest["former_steps"], extensions=self.extensions[:-1])
+        start = latest["after_step"]
+        if step <= start:
+            return former.rate_at(step)
+        warm_up_steps = math.ceil(_WARM_UP_SHARE * (self.steps - start))
+        progress = min(1, (step - start) / warm_up_steps)
+        return (1 - progress) * former.rate_at(start) + progress * replace(self, extensions=()).rate_at(step)
+
 
 def given_options(config: TrainConfig) -> dict[str, Any]:
     """The recipe's options that `config` sets."""
-    values = {option.name: getattr(config, option.name) for option in fields(Recipe)}
+    values = {option.name: getattr(config, option.name) for option in fields(Recipe) if option.name != "extensions"}
     if values["init_from"]:
         values["init_from"] = repeatable_name(values["init_from"])
     return {name: value for name, value in values.items() if value is not None}

@@ -39,10 +39,13 @@ def refusal(paths: RunPaths, difference: str) -> InputError:
 
 
 def check_options(paths: RunPaths, recipe: Recipe, config: TrainConfig) -> None:
-    """Refuse options that differ from the run's recipe. Those that are left open take its values."""
+    """Refuse options that differ from the run's recipe. Those that are left open take its values.
+
+    The run's length may differ, and is checked by run/extension.py.
+    """
     changes = []
     for name, value in given_options(config).items():
-        if value != getattr(recipe, name):
+        if name != "steps" and value != getattr(recipe, name):
             changes.append(f"{flag(name)} was {getattr(recipe, name)} and is {value}")
     if changes:
         raise refusal(paths, ", ".join(changes))

@@ -171,8 +171,8 @@ class Loop:
     def _warn_if_no_gain(self) -> None:
         if self.best and self.best.export and self.best.export.step == 0:
             log.warning(
-                "Training did not beat --init-from on held-out answers, so the export has the seed's weights. "
-                "Try a longer run, or a lower --learning-rate."
+                "Training did not beat --init-from on held-out answers, so the export has the initial checkpoint's "
+                "weights. Try a longer run, or a lower --learning-rate."
             )
 
 

@@ -8,6 +8,7 @@ from draftline.data.schedule import Batch
 from draftline.data.split import Split
 from draftline.data.store import Documents
 from draftline.distributed.layout import WorkItem
+from draftline.run.extension import final_steps
 from draftline.run.recipe import Recipe
 
 _VALIDATION_TOKENS = 32768
@@ -24,6 +25,10 @@ class WorkStream:
         self.recipe = recipe
         self.documents = documents
         self.validate_every = validate_every
+        # Validations that are out of turn: of an initial checkpoint, and wherever the run ends or once ended.
+        self._extra_validations = {step for step in final_steps(recipe) if step % validate_every}
+        if recipe.init_from:
+            self._extra_validations.add(0)
         self._training, self._validation = recipe.schedules(documents, split)
         self.num_validation_batches = min(
             self._validation.count_batches(1),
@@ -45,8 +50,7 @@ class WorkStream:
         if step == 0:
             return []
         num_earlier_validations = (step - 1) // self.validate_every
-        if self.recipe.init_from:
-            num_earlier_validations += 1
+        num_earlier_validations += sum(extra < step for extra in self._extra_validations)
         shift = num_earlier_validations * self.num_validation_batches
         first = (step - 1) * self.recipe.batches_per_step
         numbers = range(first, first + self.recipe.batches_per_step)
@@ -63,9 +67,8 @@ class WorkStream:
         return [WorkItem(serial=first_serial + number, is_validation=True, number=number) for number in numbers]
 
     def _is_validation_due(self, step: int) -> bool:
-        if step == 0:
-            return bool(self.recipe.init_from)
-        return step % self.validate_every == 0 or step == self.recipe.steps
+        is_regular = step > 0 and step % self.validate_every == 0
+        return is_regular or step in self._extra_validations
 
     def rounds(self, steps_done: int, size: int, lacks_validation: bool) -> Iterator[list[WorkItem]]:
         """What is left of the run, in the exchange's rounds. The first and the last round may be short.
