@@ -15,6 +15,7 @@ from draftline.commands import train as command
 from draftline.config import PlanConfig, TrainConfig, read_toml
 from draftline.errors import InputError
 from draftline.forecast import estimate
+from draftline.generate.task import Task
 from draftline.system.gpus import GPUS
 from draftline.train import launch
 from tests import tiny
@@ -76,7 +77,7 @@ def test_what_cannot_fit_is_refused_before_weights_are_looked_for(large, tmp_pat
 
 
 def test_train_takes_the_recommended_layout(large, tmp_path, monkeypatch):
-    def stop(config, source, layout, on_gpu):
+    def stop(config, source, layout, on_gpu, announce):
         raise InputError(f"{layout.num_targets} + {layout.num_drafters}")
 
     wanted = plan(PlanConfig(**large, card="h100", gpus=8, layers=8)).recommended
@@ -190,3 +191,16 @@ def test_a_deeper_drafter_and_a_busier_server_need_a_longer_acceptance(large):
     assert next(iter(break_even)) == (4, 10, 1)
     assert 1 < break_even[1, 8, 1] < break_even[5, 8, 1] <= break_even[5, 16, 1] < break_even[5, 16, 16]
     assert break_even[5, 16, 1] < 1.5
+
+
+@pytest.mark.parametrize("replaces", [False, True])
+def test_train_shows_the_bill_before_it_writes_an_answer(target, tmp_path, monkeypatch, caplog, replaces):
+    def stop(*arguments):
+        raise InputError("about to answer")
+
+    monkeypatch.setattr(Task, "write", stop)
+    caplog.set_level(logging.INFO, "draftline")
+    data = tiny.write_jsonl(tmp_path / "p.jsonl", [{"prompt": f"Q{number}"} for number in range(9)])
+    with pytest.raises(InputError, match="about to answer"):
+        train(TrainConfig(**SMALL_RUN, target=target, data=data, out=tmp_path / "run", regenerate=replaces))
+    assert re.search(r"Forecast.*\nAnswers \(the built-in writer\).*\nFeatures.*\nTraining", caplog.text, re.S)

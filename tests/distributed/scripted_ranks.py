@@ -59,7 +59,7 @@ def run_rank(folder, environment, hold_in, fail_in, timeout):
     worker.run_job = run_job
     config = SimpleNamespace(out=str(folder / "run"), target_ranks=1, timeout=timeout)
     try:
-        result = launch.train_under_torchrun(config, None, LAYOUT, False, None, finish)
+        result = launch.train_under_torchrun(config, None, LAYOUT, False, launch.Hooks(None, None, finish))
     except Stopped as stopped:
         os._exit(exit_status(stopped))
     (folder / f"returned-{rank}").write_text(str(result))

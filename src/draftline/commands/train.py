@@ -3,20 +3,28 @@
 import gc
 import os
 import sys
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from draftline.config import TrainConfig
+from draftline.data.prepare import Prepared
+from draftline.data.store import Documents
 from draftline.distributed.layout import Layout
 from draftline.drafter.spec import DrafterSpec
 from draftline.engine.families import serving_warning
 from draftline.engine.serving import serve_commands
 from draftline.errors import InputError
+from draftline.forecast.assemble import assemble_forecast
 from draftline.forecast.estimate import Cluster, Estimator
 from draftline.forecast.placement import choose_layout
 from draftline.forecast.precision import with_hardware_defaults
+from draftline.forecast.workload import count_workload, tokenised_as_given
 from draftline.kernels.compiling import LOCK
+from draftline.report.forecast import describe_bill
 from draftline.report.publish import publish
 from draftline.report.trackers import Trackers
 from draftline.run.documents import check_data
@@ -24,7 +32,7 @@ from draftline.run.folder import RunFolder
 from draftline.run.job import Job, find_recipe
 from draftline.run.metrics import Row
 from draftline.run.ownership import check_can_take
-from draftline.run.recipe import Recipe
+from draftline.run.recipe import Recipe, fit_documents
 from draftline.run.result import TrainResult, write_result
 from draftline.system.gpus import DeviceSpec
 from draftline.system.hardware import describe_device, pick_device
@@ -32,7 +40,7 @@ from draftline.system.progress import log
 from draftline.target.features import check_checkpoint, check_servable
 from draftline.target.serving import describe_served_model
 from draftline.target.source import Source
-from draftline.train.launch import train_on_this_node, train_under_torchrun
+from draftline.train.launch import Hooks, train_on_this_node, train_under_torchrun
 from draftline.train.score import score
 
 _TORCHRUN_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR")
@@ -44,7 +52,9 @@ class _Plan(NamedTuple):
     config: TrainConfig  # with the defaults that depend on the hardware
     source: Source
     layout: Layout
-    on_gpu: bool
+    recipe: Recipe
+    spec: DrafterSpec
+    cluster: Cluster
 
 
 def train(config: TrainConfig) -> TrainResult | None:
@@ -62,16 +72,12 @@ def train(config: TrainConfig) -> TrainResult | None:
     # 2. Open the target, and choose the number formats and the ranks.
     plan = _make_plan(config)
 
-    # 3. With the folder locked: make the documents (`resolve_job`), train (`play_role`), and measure the export.
+    # 3. With the folder locked: show the bill, make the documents (`resolve_job`), train (`play_role`), measure the
+    #    export, and write the report and the model card.
     try:
-        result = _launch(plan, trackers)
+        return _launch(plan, trackers)
     finally:
         trackers.close()
-
-    # 4. Write the report and the model card.
-    if result:
-        publish(folder)
-    return result
 
 
 def _make_plan(config: TrainConfig) -> _Plan:
@@ -85,9 +91,10 @@ def _make_plan(config: TrainConfig) -> _Plan:
             log.warning(warning)
         config = with_hardware_defaults(config, source, device)
         recipe, spec = find_recipe(config, source, device.is_gpu)
-        layout = _forecast_layout(config, source, recipe, spec, _find_cluster(device))
+        cluster = _find_cluster(device)
+        layout = _forecast_layout(config, source, recipe, spec, cluster)
         check_checkpoint(source)  # last, since it fetches the weights
-    return _Plan(config, source, layout, device.is_gpu)
+    return _Plan(config, source, layout, recipe, spec, cluster)
 
 
 def _forecast_layout(
@@ -131,9 +138,35 @@ def _launch(plan: _Plan, trackers: Trackers) -> TrainResult | None:
         if is_saved:
             publish(folder)
 
+    def finish(job: Job, source: Source) -> TrainResult:
+        trackers.close()
+        result = _measure_export(job, source)
+        publish(folder)
+        return result
+
+    hooks = Hooks(partial(_show_bill, plan), listen, finish)
+    on_gpu = plan.cluster.device.is_gpu
     if _is_under_torchrun():
-        return train_under_torchrun(plan.config, plan.source, plan.layout, plan.on_gpu, listen, _measure_export)
-    return train_on_this_node(plan.config, plan.source, plan.layout, plan.on_gpu, listen, _measure_export)
+        return train_under_torchrun(plan.config, plan.source, plan.layout, on_gpu, hooks)
+    return train_on_this_node(plan.config, plan.source, plan.layout, on_gpu, hooks)
+
+
+def _show_bill(plan: _Plan, as_given: Prepared | None) -> None:
+    """Log what `plan` would forecast for the chosen layout. A forecast that fails does not end the run."""
+    config = replace(plan.config, target_ranks=plan.layout.num_targets, drafter_ranks=plan.layout.num_drafters)
+    on_gpu = plan.cluster.device.is_gpu
+    data = nullcontext(as_given) if as_given else tokenised_as_given(config, plan.source, plan.recipe.max_length)
+    try:
+        with data as prepared, LOCK:
+            may_shrink = not (on_gpu or config.token_budget)
+            recipe = fit_documents(plan.recipe, Documents(prepared.folder), may_shrink)
+            workload = count_workload(config, recipe, prepared, on_gpu)
+            estimator = Estimator(config, plan.source, recipe, plan.spec, plan.cluster, workload.batches)
+            forecast = assemble_forecast(estimator, workload, is_measured=False, notes=[])
+    except Exception:  # what is wrong with the data is reported by the stage that needs it
+        log.debug("The forecast's traceback:", exc_info=True)
+        return
+    log.info(f"Forecast, from the nominal speed of {forecast.card}:\n{describe_bill(forecast)}")
 
 
 def _measure_export(job: Job, source: Source) -> TrainResult:

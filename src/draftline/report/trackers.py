@@ -82,7 +82,8 @@ class Trackers:
                 log.warning(f"--{name} failed, and the run goes on without it: {error}")
 
     def close(self) -> None:
-        for name, tracker in self._open.items():
+        while self._open:
+            name, tracker = self._open.popitem()
             try:
                 tracker.close()
             except Exception as error:

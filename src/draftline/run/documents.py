@@ -1,6 +1,7 @@
 """From a run's `--data` to its store of documents, with the target's own answers where they are wanted."""
 
 import shutil
+from collections.abc import Callable
 from dataclasses import fields, replace
 from pathlib import Path
 
@@ -17,6 +18,9 @@ from draftline.run.folder import RunFolder
 from draftline.system.files import unfinished
 from draftline.system.progress import log
 from draftline.target.source import Source
+
+# Is called before any answer is written, with the data as given if that has been tokenised.
+Announce = Callable[[Prepared | None], None]
 
 
 def check_data(config: TrainConfig) -> None:
@@ -41,15 +45,21 @@ def repeatable_data(config: TrainConfig) -> tuple[str, ...]:
     return tuple(names)
 
 
-def gather_documents(config: TrainConfig, source: Source, max_length: int, folder: RunFolder) -> Prepared:
+def gather_documents(
+    config: TrainConfig, source: Source, max_length: int, folder: RunFolder, announce: Announce | None = None
+) -> Prepared:
     """Make or find the run's store of documents, a folder in `folder.documents`. Only one process may call this."""
     files = find_files(config.data)
     chat = source.chat.with_options(config.template_variables())
     as_given = None
+    if announce and config.regenerate:
+        announce(None)
     if not config.regenerate:
         columns = Columns(config.prompt_column, config.answer_column)
         earlier_stores = set(folder.documents.glob("*"))
         as_given = prepare(files, Tokeniser(chat, columns, max_length), folder.documents)
+        if announce:
+            announce(as_given)
         num_unanswered = as_given.totals["unanswered"]
         if not num_unanswered:
             as_given.log_counts(max_length)

@@ -15,7 +15,7 @@ from draftline.errors import InputError
 from draftline.formats.zlab import from_config, to_config
 from draftline.run import checkpoints, exported, extension, outputs, ownership, resume
 from draftline.run.adoption import adopt
-from draftline.run.documents import gather_documents, repeatable_data
+from draftline.run.documents import Announce, gather_documents, repeatable_data
 from draftline.run.folder import RunFolder
 from draftline.run.identity import FORMAT_VERSION, Identity, SplitRule, find_identity, write_identity
 from draftline.run.launches import describe_launch
@@ -84,7 +84,9 @@ def find_recipe(config: TrainConfig, source: Source, on_gpu: bool) -> tuple[Reci
     return recipe, from_config(earlier.drafter)
 
 
-def resolve_job(config: TrainConfig, source: Source, layout: Layout, on_gpu: bool) -> Job:
+def resolve_job(
+    config: TrainConfig, source: Source, layout: Layout, on_gpu: bool, announce: Announce | None = None
+) -> Job:
     """Make the documents, work out every open option, and write run.json and config.toml.
 
     Call with the run folder locked. Those two files are written last, so that a refusal leaves them as they were.
@@ -102,7 +104,7 @@ def resolve_job(config: TrainConfig, source: Source, layout: Layout, on_gpu: boo
 
     earlier_stores = ownership.find_stores(folder)
     try:
-        prepared = gather_documents(config, source, recipe.max_length, folder)
+        prepared = gather_documents(config, source, recipe.max_length, folder, None if earlier else announce)
         if earlier:
             resume.check_documents(folder, earlier, prepared.digest)
         documents = Documents(prepared.folder)

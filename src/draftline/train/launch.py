@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,7 @@ from draftline.distributed.layout import Layout
 from draftline.distributed.rank import Rank, describe_failure
 from draftline.distributed.stopping import dying_on_signals
 from draftline.errors import InputError, Stopped
+from draftline.run.documents import Announce
 from draftline.run.folder import RunFolder
 from draftline.run.job import Job, resolve_job
 from draftline.run.result import TrainResult
@@ -23,25 +25,29 @@ from draftline.train import worker
 from draftline.train.loop import Listener
 from draftline.train.roles import shortages_explained
 
-Finish = Callable[[Job, Source], TrainResult]  # the main rank's closing work
+
+class Hooks(NamedTuple):
+    """What the command does before, during and after training. Only one process of a run calls them."""
+
+    announce: Announce
+    listen: Listener
+    finish: Callable[[Job, Source], TrainResult]  # the closing work
 
 
-def train_on_this_node(
-    config: TrainConfig, source: Source, layout: Layout, on_gpu: bool, listen: Listener, finish: Finish
-) -> TrainResult:
+def train_on_this_node(config: TrainConfig, source: Source, layout: Layout, on_gpu: bool, hooks: Hooks) -> TrainResult:
     """Lock the run folder, train in this process or in children of it, and do the closing work here."""
     num_gpus = torch.cuda.device_count() if on_gpu else 0
     if 0 < num_gpus < layout.size:
         log.warning(f"{layout.size} ranks share {num_gpus} GPU(s). That works, but is slower than one rank for each.")
     with RunFolder(config.out).locked() as lock, shortages_explained():
-        job = resolve_job(config, source, layout, on_gpu)
+        job = resolve_job(config, source, layout, on_gpu, hooks.announce)
         if layout.size > 1:
             log.info(f"Layout: --target-ranks {layout.num_targets} --drafter-ranks {layout.num_drafters}.")
         if layout.size > 1 or config.max_restarts:
-            _train_in_children(job, lock, listen)
+            _train_in_children(job, lock, hooks.listen)
         else:
-            _train_in_this_process(job, listen)
-        return finish(job, source)
+            _train_in_this_process(job, hooks.listen)
+        return hooks.finish(job, source)
 
 
 def _train_in_children(job: Job, lock: int, listen: Listener) -> None:
@@ -71,7 +77,7 @@ def _train_in_this_process(job: Job, listen: Listener) -> None:
 
 
 def train_under_torchrun(
-    config: TrainConfig, source: Source, layout: Layout, on_gpu: bool, listen: Listener, finish: Finish
+    config: TrainConfig, source: Source, layout: Layout, on_gpu: bool, hooks: Hooks
 ) -> TrainResult | None:
     """Be one of torchrun's ranks. The main rank returns the result and the others None. A failure ends the process."""
     world_size = int(os.environ["WORLD_SIZE"])
@@ -94,7 +100,7 @@ def train_under_torchrun(
         rank = Rank(layout, int(os.environ["RANK"]), report_failure)
         try:
             with rank.watched(config.timeout):
-                return _run_torchrun_rank(rank, store, config, source, on_gpu, listen, finish)
+                return _run_torchrun_rank(rank, store, config, source, on_gpu, hooks)
         except Stopped:
             raise
         except BaseException as error:
@@ -109,7 +115,7 @@ def _agree_on_layout(store: dist.Store, own_choice: Layout) -> Layout:
 
 
 def _run_torchrun_rank(
-    rank: Rank, store: dist.Store, config: TrainConfig, source: Source, on_gpu: bool, listen: Listener, finish: Finish
+    rank: Rank, store: dist.Store, config: TrainConfig, source: Source, on_gpu: bool, hooks: Hooks
 ) -> TrainResult | None:
     """Join the other ranks, train, and stay until the closing work is done."""
     folder = RunFolder(config.out)
@@ -120,17 +126,17 @@ def _run_torchrun_rank(
         if rank.is_main_rank:
             held.enter_context(folder.locked())
             with shortages_explained():
-                store.set("job", resolve_job(config, source, rank.layout, on_gpu).to_json())
+                store.set("job", resolve_job(config, source, rank.layout, on_gpu, hooks.announce).to_json())
         job = Job.from_json(store.get("job"))
 
         # Only now is the folder known to be this run's, so only now may a rank write there.
         held.enter_context(rank.logging_to(folder.log_of(rank.number)))
-        rank.run_role(network, lambda: worker.run_job(job, network, listen))
+        rank.run_role(network, lambda: worker.run_job(job, network, hooks.listen))
 
         result = None
         if rank.is_main_rank:
             rank.watchdog.pause()
-            result = finish(job, source)
+            result = hooks.finish(job, source)
         else:
             # A node whose ranks have all exited waits 300 s for the other nodes, and may then take the job down.
             network.wait_for_main_rank()
