@@ -79,6 +79,8 @@ def load_model(source: Source, device: torch.device, dtype: torch.dtype) -> Any:
     try:
         if audit.needs_transformers_quantiser(source):
             model, report = _load_with_quantiser(source, options)
+            if dtype == torch.float32 and audit.is_dequantised_on_loading(source):
+                nn.Module.float(model)  # transformers 5.17 dequantises to bf16, whatever was asked for
         else:
             model, report = _load_dequantised(source, device, options)
     except ImportError as error:
