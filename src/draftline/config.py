@@ -240,8 +240,10 @@ class TrainConfig(AnswerOptions):
     full_layers: int | None = option("how many of the last layers have no window (default: 0)", None, least=0)
     causal: bool | None = option("a slot sees only the earlier slots of its block (default: yes)", None)
 
-    architecture: Literal["dflash", "dflash2"] | None = option(
-        "dflash2 adds convolutions and a selector (default: dflash, or that of --init-from)", None
+    architecture: Literal["dflash", "dflash2", "dspark", "lilicorr"] | None = option(
+        "the others let a draft depend on the one before it; dflash2 and lilicorr need a vLLM newer than 0.26 "
+        "(default: dflash, or that of --init-from)",
+        None,
     )
     init_from: str | None = option("start from this drafter: a folder or a Hugging Face name", None, metavar="DRAFTER")
 

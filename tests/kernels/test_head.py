@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from draftline.kernels.head import Head, top_k
+from draftline.kernels.head import Head, LowRankBias, top_k
 from draftline.kernels.muon import orthogonalise
 from draftline.kernels.rows import quantise
 from tests.helpers import error
@@ -63,6 +63,31 @@ def test_real_vocabulary_width(device, loss):
 def test_fp8_with_a_vocabulary_that_needs_padding(device, loss):
     losses, gradient = compare(device, loss, 48, 1001, torch.float32 if device.type == "cpu" else torch.bfloat16, True)
     assert losses < 0.03 and gradient < 0.1
+
+
+@pytest.mark.parametrize("loss", ["ce", "kl"])
+@pytest.mark.parametrize("sharpness", [1.0, 100.0])  # at the second, the other tokens' probabilities underflow
+def test_a_bias_and_log_probs_have_autograds_gradients(device, loss, sharpness):
+    weight, bias_weight = torch.randn(2, 301, 64, device=device) / 4
+    hidden, teacher, bias_inputs = torch.randn(3, 5, 64, device=device)
+    labels, row_weights = torch.randint(301, (5,), device=device), torch.rand(5, device=device)
+    hidden[0] = weight[labels[0]] * sharpness
+    leaves = [tensor.double().requires_grad_() for tensor in (hidden, bias_inputs, bias_weight)]
+    logits, taught = leaves[0] @ weight.double().T, teacher.double() @ weight.double().T
+    head, rows = Head(weight, loss=loss, num_best=3), (quantise(hidden, False), labels, quantise(teacher, False))
+
+    bias, grad_weight = LowRankBias(bias_inputs, bias_weight), torch.zeros_like(bias_weight)
+    result, grad_logits = head.with_bias(*rows, bias, with_gradient=True)
+    found = result.gradient * row_weights[:, None], bias.backward(grad_logits, row_weights, grad_weight), grad_weight
+    losses = reference_losses(loss, logits + leaves[1] @ leaves[2].T, taught, labels)
+    wanted = torch.autograd.grad(losses, leaves, row_weights.double(), retain_graph=True)
+    assert error(result.loss, losses) < 1e-4 and all(error(*pair) < 1e-4 for pair in zip(found, wanted, strict=True))
+
+    result, log_probs = head.with_log_probs(*rows, with_gradient=True)
+    best, grad_best = logits.log_softmax(1).topk(3).values, torch.randn(5, 3, device=device)
+    assert error(result.loss, reference_losses(loss, logits, taught, labels)) < 1e-4
+    assert error(log_probs.values, best) < 1e-4
+    assert error(log_probs.backward(grad_best), torch.autograd.grad(best, leaves[0], grad_best.double())[0]) < 1e-4
 
 
 @pytest.mark.parametrize("vocab_size", [64, 272, 301, 4096])

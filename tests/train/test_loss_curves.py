@@ -27,6 +27,8 @@ RECIPES = {
 RECIPES["the DFlash paper's recipe"] = {"optimizer": "adamw", "slot_weights": "decay", "causal": False, "window": 0}
 RECIPES["argmax labels, eager"] = {"labels": "argmax", "eager": True}
 RECIPES["dflash2, eager"] = {"architecture": "dflash2", "eager": True}
+RECIPES["dspark ce muon"] = {"architecture": "dspark", "loss": "ce", "optimizer": "muon"}
+RECIPES["lilicorr ce muon"] = {"architecture": "lilicorr", "loss": "ce", "optimizer": "muon"}
 
 
 def describe_machine():

@@ -1,4 +1,4 @@
-"""Warm starts, DFlash2 and validation, through whole runs."""
+"""Warm starts, the architectures and validation, through whole runs."""
 
 import json
 import tomllib
@@ -34,7 +34,7 @@ def test_teacher_forcing_jumps_over_accepted_drafts_and_restarts_at_each_answer(
     assert [part.tolist() for part in teacher_forced_rounds(anchors[:0], accepted[:0])] == [[], []]
 
 
-@pytest.mark.parametrize("architecture", ["dflash", "dflash2"])
+@pytest.mark.parametrize("architecture", ["dflash", "dflash2", "dspark"])
 def test_a_warm_start_begins_where_its_checkpoint_ended_and_improves(run, tmp_path, target, architecture):
     usual = {"data": tiny.write_jsonl(tmp_path / "more.jsonl", tiny.conversations(600)), "learning_rate": 0.01}
     first = run("first", steps=30, **usual)
@@ -49,12 +49,25 @@ def test_a_warm_start_begins_where_its_checkpoint_ended_and_improves(run, tmp_pa
     assert evaluate(EvalConfig(target=target, drafter=second.drafter, prompts=prompts, max_new_tokens=20)).lossless
 
 
-def test_no_weight_of_dflash2_is_stuck_at_its_start(run):
+@pytest.mark.parametrize("architecture", ["dflash2", "dspark"])
+def test_no_weight_is_stuck_at_its_start(run, architecture):
     still, moved = (
-        load_file(run(name, architecture="dflash2", learning_rate=rate).drafter / "model.safetensors")
+        load_file(run(name, architecture=architecture, learning_rate=rate).drafter / "model.safetensors")
         for name, rate in (("still", 0), ("moved", 0.02))
     )
     assert [name for name in still if torch.equal(still[name], moved[name])] == []
+
+
+def test_lilicorr_learns_on_a_plain_drafter_and_decodes_losslessly(run, tmp_path, target):
+    usual = {"data": tiny.write_jsonl(tmp_path / "more.jsonl", tiny.conversations(600)), "learning_rate": 0.01}
+    plain = run("plain", steps=15, **usual)
+    result = run(init_from=plain.drafter, architecture="lilicorr", steps=25, **usual)
+    lengths = [read_metrics(tmp_path / name)[-1]["validation_acceptance_length"] for name in ("plain", "run")]
+    assert lengths[1] > lengths[0] > 1
+    prompts = tiny.write_jsonl(tmp_path / "prompts.jsonl", [{"prompt": "red cat"}])
+    assert evaluate(EvalConfig(target=target, drafter=result.drafter, prompts=prompts, max_new_tokens=20)).lossless
+    with pytest.raises(InputError, match="made for blocks of 4"):
+        run("longer", init_from=result.drafter, block_size=5)
 
 
 def test_a_warm_start_gets_a_lower_rate_and_small_batches_a_lower_one_still(target, data, tmp_path):

@@ -1,17 +1,24 @@
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from draftline.drafter.arch.correlator import CorrelatorSizes
 from draftline.drafter.arch.dflash import DFlash
 from draftline.drafter.arch.dflash2 import DFlash2
+from draftline.drafter.arch.dspark import DSpark
+from draftline.drafter.arch.lilicorr import LiLiCorr
+from draftline.drafter.objective import LossOptions
 from draftline.drafter.spec import AttentionPattern
 from draftline.forecast.memory import MemoryPlan, StepShape
+from draftline.kernels import head
 from draftline.kernels.backend import runs_triton
-from tests.drafter.variants import EverySlot, OnlyConvolutions
+from tests.drafter.variants import DSPARK, DSPARK_ON_DFLASH, EverySlot, OnlyConvolutions, lilicorr
 from tests.helpers import CPU, error, make_batch, make_spec, make_step
 
 BATCH = make_batch((30, 7, 24), 64, 11)
 DFLASH2 = DFlash2(2, 16, 8, 100)
 DFLASH2_ALL_CANDIDATES = DFlash2(2, 16, 8, 272)  # so that rounding cannot change which tokens are candidates
+LILICORR = lilicorr(64)
 
 
 def outcome(spec, device, batch=BATCH, **options):
@@ -43,12 +50,63 @@ def test_fused_step_equals_autograd(device, num_layers, architecture):
     assert worst(outcome(spec, device, attention=attention), outcome(spec, device, eager=True)) < 1e-4
 
 
-@pytest.mark.parametrize("architecture", [EverySlot(), OnlyConvolutions()])
+@pytest.mark.parametrize("architecture", [EverySlot(), OnlyConvolutions(), DSPARK, DSPARK_ON_DFLASH])
 def test_the_fused_step_follows_any_architecture(architecture):
     spec = make_spec(architecture=architecture)
     assert worst(outcome(spec, CPU), outcome(spec, CPU, eager=True)) < 1e-4
     fp8 = outcome(spec, CPU, dtype=torch.bfloat16, fp8=True)
     assert scale_errors(fp8, outcome(spec, CPU, eager=True)).median() < 0.1
+
+
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("architecture", [DSPARK, LILICORR, lilicorr(64, conv_kernel_size=None)])
+def test_passes_and_chunks_change_nothing_for_a_loss_in_chunks(kind, architecture, monkeypatch):
+    spec, device, loss = make_spec(architecture=architecture), torch.device(kind), LossOptions("lk", "dpace")
+    wanted = outcome(spec, device, eager=True, loss=loss)
+    monkeypatch.setitem(head.LOGITS_PER_CHUNK, kind, 1)  # 16 rows, so that a pass of 6 blocks is two chunks
+    assert worst(outcome(spec, device, memory_plan=MemoryPlan(30, 1), loss=loss), wanted) < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("fp8", "allowed"), [(False, 0.03), (True, 0.15)])
+@pytest.mark.parametrize(
+    ("architecture", "loss"), [(DSPARK, "ce"), (DSPARK, "kl"), (lilicorr(12), "ce"), (lilicorr(12), "kl")]
+)
+def test_a_loss_in_chunks_is_close_in_low_precision(kind, fp8, allowed, architecture, loss):
+    """FP8 pads these 12 tokens. All are LiLiCorr's candidates, but rounding swaps some of their ranks."""
+    spec, device = make_spec(architecture=architecture, vocab_size=12, mask_token=11), torch.device(kind)
+    batch = make_batch((30, 7, 24), 64, 32)
+    batch.tokens[:] %= 12
+    options = {"batch": batch, "num_anchors": 32, "loss": LossOptions(loss)}
+    found, wanted = outcome(spec, device, dtype=torch.bfloat16, fp8=fp8, **options), outcome(spec, device, **options)
+    assert error(found["totals"][0], wanted["totals"][0]) < 0.02
+    errors = scale_errors(found, wanted)
+    assert errors.median() < allowed and errors.quantile(0.9) < 3 * allowed
+
+
+class DeviceOnly(TorchDispatchMode):
+    """Fails on an operation that has a tensor on the host, which a CUDA graph would not follow."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        for value in torch.utils._pytree.tree_leaves((args, kwargs, result)):
+            assert not (isinstance(value, torch.Tensor) and value.is_cpu), operation
+        return result
+
+
+@pytest.mark.parametrize("architecture", [DSPARK, lilicorr(8)])
+@pytest.mark.parametrize(
+    ("fp8", "loss"), [(False, LossOptions("ce", "dpace")), (True, LossOptions("lk", "decay", "argmax"))]
+)
+def test_a_step_never_reads_a_value_on_the_host(architecture, fp8, loss, monkeypatch):
+    """Meta tensors have no values, so waiting for the device or taking a shape from the data fails, as in a capture."""
+    monkeypatch.setitem(head.LOGITS_PER_CHUNK, "meta", 1)
+    spec = make_spec(architecture=architecture, patterns=(AttentionPattern(9, True),))
+    options = {"fp8": fp8, "loss": loss, "num_anchors": 4, "memory_plan": MemoryPlan(80, 0)}
+    step, _ = make_step(spec, torch.device("meta"), torch.bfloat16, **options)
+    with DeviceOnly():
+        step._compute(1, backward=True)
+        step._compute(1, backward=False)
 
 
 @pytest.mark.parametrize(
@@ -120,6 +178,23 @@ def test_graph_follows_new_batches_without_compiling_or_waiting(attention, archi
     assert error(step.totals[0], reference.totals[0]) < 0.005 and worst(gradients, wanted) < allowed
     errors = scale_errors(gradients, wanted)
     assert errors.median() < 0.015 and errors.max() < allowed / 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", [DSpark(64), LiLiCorr(CorrelatorSizes(8, 32, factor_dim=32))])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_graph_of_a_loss_in_chunks_equals_its_launches(architecture, fp8, monkeypatch):
+    monkeypatch.setitem(head.LOGITS_PER_CHUNK, "cuda", 160 * 32)  # two chunks
+    spec, device = make_spec(head_dim=64, vocab_size=32, mask_token=31, architecture=architecture), torch.device("cuda")
+    options = {"token_budget": 512, "num_anchors": 64, "attention": "triton", "fp8": fp8}
+    (step, gradients), (reference, wanted) = (make_step(spec, device, torch.bfloat16, **options) for _ in range(2))
+    reference.graphs = {}
+    for seed, lengths in enumerate([(300, 200), (60,)]):
+        batch = make_batch(lengths, 512, 64, seed)
+        batch.tokens[:] %= 32
+        step.run(batch)
+        reference.run(batch)
+    assert step.graphs and error(step.totals, reference.totals) < 1e-3 and worst(gradients, wanted) < 0.02
 
 
 def test_less_memory_means_smaller_passes_and_only_then_recomputing():

@@ -30,6 +30,10 @@ class Blocks(NamedTuple):
     labels: Tensor  # [A, N]
     weights: Tensor  # [A, N] fp32; zero after the end of an answer, and in blocks that only pad
 
+    def part(self, blocks: slice) -> "Blocks":
+        """Return a view of some of the blocks."""
+        return Blocks(*(tensor[blocks] for tensor in self))
+
 
 class Pass(NamedTuple):
     """The blocks that go through the drafter together, and how each kind of layer attends for them."""
@@ -73,6 +77,11 @@ def make_blocks(batch: Batch, num_anchors: int, num_drafts: int, embedding: Tens
 def teacher_indices(blocks: Blocks) -> Tensor:
     """[A, N]: where in the batch the target predicts each label, which is one position before it."""
     return blocks.anchors[:, None] + torch.arange(blocks.labels.shape[1], device=blocks.anchors.device)
+
+
+def last_context_indices(blocks: Blocks) -> Tensor:
+    """[A]: where in the batch each block's context ends. For an anchor at position 0 it is some other row."""
+    return (blocks.anchors - 1).clamp(min=0)
 
 
 def keep_draft_slots(rows: Tensor, spec: DrafterSpec) -> Tensor:

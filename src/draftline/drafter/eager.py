@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from draftline.drafter.blocks import Pass, keep_draft_slots, slot_positions
+from draftline.drafter.blocks import Pass, keep_draft_slots, last_context_indices, slot_positions
 from draftline.drafter.model import Drafter, Layer
-from draftline.drafter.objective import Objective, Outcome
+from draftline.drafter.objective import LossGradients, Objective, Outcome
 from draftline.kernels.rows import Rows
 
 
@@ -49,10 +49,21 @@ class EagerDrafter:
             block_positions = slot_positions(blocks.positions, spec.block_size)
             hidden = drafter(hidden, block_positions, context, attends, self.run_layer)
             hidden = keep_draft_slots(hidden, spec)
-            outcome, grad_hidden = self.objective(Rows(hidden), blocks, last_layer, backward)
+            context_rows = None
+            if spec.architecture.needs.context_rows:
+                context_rows = drafter.context_rows(tapped[last_context_indices(blocks)])
+            outcome, grad = self.objective(Rows(hidden), blocks, last_layer, backward, context_rows)
             if backward:
-                parts = torch.autograd.grad(hidden, list(self.gradients), grad_hidden)
-                for total, part in zip(self.gradients.values(), parts, strict=True):
-                    total += part
+                self._backward(hidden, context_rows, grad)
             outcomes.append(outcome)
         return outcomes
+
+    def _backward(self, hidden: Tensor, context_rows: Tensor | None, grad: LossGradients) -> None:
+        outputs = [hidden]
+        grad_outputs = [grad.hidden]
+        if context_rows is not None and grad.context_rows is not None:
+            outputs.append(context_rows)
+            grad_outputs.append(grad.context_rows)
+        parts = torch.autograd.grad(outputs, list(self.gradients), grad_outputs)
+        for total, part in zip(self.gradients.values(), parts, strict=True):
+            total += part

@@ -18,7 +18,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from draftline.drafter.blocks import Blocks, Pass, keep_draft_slots, keep_draft_slots_backward, slot_positions
+from draftline.drafter.blocks import (
+    Blocks,
+    Pass,
+    keep_draft_slots,
+    keep_draft_slots_backward,
+    last_context_indices,
+    slot_positions,
+)
 from draftline.drafter.fused_layer import AttentionInputs, FusedLayer, SavedActivations
 from draftline.drafter.fused_ops import FusedOps, Stream, StreamGradient
 from draftline.drafter.model import Drafter, KeysValues
@@ -28,8 +35,15 @@ from draftline.kernels.rope import Rotation
 from draftline.kernels.rows import Rows
 
 
+class _RowsGradient(NamedTuple):
+    """The gradient of the context's rows that one pass's loss has read directly."""
+
+    indices: Tensor  # [A] into the batch
+    values: Tensor  # [A, H]
+
+
 class _Context(NamedTuple):
-    """A batch's context, with what its backward pass needs. The lists have an entry for each layer."""
+    """A batch's context, with what its backward pass needs. Keys and values have an entry for each layer."""
 
     rotation: Rotation
     projected: Tensor  # [T, H] after `fc`
@@ -37,6 +51,7 @@ class _Context(NamedTuple):
     raw_keys_values: list[Tensor]  # [T, 2, key heads, D] before the keys' norm and RoPE
     keys_values: list[KeysValues]
     grad_keys_values: list[KeysValues]  # fp32, summed over the passes
+    grad_loss_rows: list[_RowsGradient]  # which the passes append to
 
 
 class _TapeEntry(NamedTuple):
@@ -110,12 +125,14 @@ class FusedDrafter:
 
         sums = features.new_zeros(len(keys_values), 2, *keys_values[0].keys.shape, dtype=torch.float32)
         grad_keys_values = [KeysValues(*pair) for pair in sums]
-        return _Context(rotation, projected, rows, raw_keys_values, keys_values, grad_keys_values)
+        return _Context(rotation, projected, rows, raw_keys_values, keys_values, grad_keys_values, [])
 
     def _context_backward(self, context: _Context, features: Tensor) -> None:
         drafter = self.drafter
         key_value_rows = slice(self.spec.query_size, None)  # of a layer's qkv weight
         grad_rows = torch.zeros_like(context.projected, dtype=torch.float32)
+        for indices, values in context.grad_loss_rows:  # only padding repeats an index, and it adds zeros
+            grad_rows.index_add_(0, indices, values.float())
         for layer, raw, grad in zip(drafter.layers, context.raw_keys_values, context.grad_keys_values, strict=True):
             grad_raw = torch.empty_like(raw)
             self.ops.norm_rope_backward(layer.key_norm, grad.keys, raw[:, 0], context.rotation, grad_raw[:, 0])
@@ -128,7 +145,7 @@ class FusedDrafter:
 
     def _run_pass(self, one_pass: Pass, context: _Context, last_layer: Tensor, backward: bool) -> Outcome:
         stream, tape = self._layers_forward(one_pass, context, backward)
-        outcome, grad = self._loss(stream, one_pass.blocks, last_layer, backward)
+        outcome, grad = self._loss(stream, one_pass.blocks, context, last_layer, backward)
         del stream
         if grad is None:
             return outcome
@@ -164,7 +181,7 @@ class FusedDrafter:
         return self.drafter.embed(blocks.embedded, self.mask, self.spec.block_size)
 
     def _loss(
-        self, stream: Stream, blocks: Blocks, last_layer: Tensor, backward: bool
+        self, stream: Stream, blocks: Blocks, context: _Context, last_layer: Tensor, backward: bool
     ) -> tuple[Outcome, StreamGradient | None]:
         """Go through the final norm and the objective and, with `backward`, back to the stream."""
         norm = self.drafter.norm
@@ -173,9 +190,14 @@ class FusedDrafter:
         hidden, normed = self.ops.norm(norm, stream, self.objective.takes_quantised and not has_idle_slots)
         if has_idle_slots:
             normed = Rows(keep_draft_slots(normed.values, self.spec))
-        outcome, grad_normed = self.objective(normed, blocks, last_layer, backward)
+        context_rows = None
+        if self.spec.architecture.needs.context_rows:
+            context_rows = context.rows.values.index_select(0, last_context_indices(blocks))
+        outcome, (grad_normed, grad_context_rows) = self.objective(normed, blocks, last_layer, backward, context_rows)
         if not backward:
             return outcome, None
+        if grad_context_rows is not None:
+            context.grad_loss_rows.append(_RowsGradient(last_context_indices(blocks), grad_context_rows))
         if has_idle_slots:
             grad_normed = keep_draft_slots_backward(grad_normed, self.spec)
         return outcome, self.ops.norm_backward(norm, grad_normed, hidden, None, last.norms_quantise)

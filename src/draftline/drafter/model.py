@@ -118,9 +118,13 @@ class Drafter(nn.Module):
         """RoPE at `positions` [rows]."""
         return Rotation.at(positions, self.frequencies, self.rotation_scale)
 
+    def context_rows(self, features: Tensor) -> Tensor:
+        """The context [T, H] that every layer sees, for features [T, taps · H]."""
+        return self.hidden_norm(self.fc(features))
+
     def context(self, features: Tensor, positions: Tensor) -> list[KeysValues]:
         """Each layer's keys and values for features [T, taps · H] at positions [T]."""
-        rows = self.hidden_norm(self.fc(features))
+        rows = self.context_rows(features)
         rotation = self.rotation(positions)
         return [layer.keys_values(rows, rotation) for layer in self.layers]
 

@@ -4,18 +4,19 @@ A blocks, N drafts in a block, T token budget, H hidden size. `kernels/softmax.p
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from draftline.drafter.arch.protocol import LossInputs, SlotWeights
+from draftline.drafter.arch.protocol import Architecture, DraftLosses, LossInputs, SlotWeights
 from draftline.drafter.blocks import Blocks, teacher_indices
 from draftline.drafter.model import Drafter
+from draftline.kernels.backend import cdiv
 from draftline.kernels.head import Head
-from draftline.kernels.rows import Rows, quantise
+from draftline.kernels.rows import FP8_ALIGNMENT, Rows, quantise
 from draftline.target.weights import SharedWeights
 
 
@@ -26,11 +27,21 @@ class LossOptions:
     loss: str = "ce"
     slot_weights: str = "decay"
     labels: str = "recorded"
+    architecture_needs_teacher: bool = False
+
+    @property
+    def needs_teacher_logits(self) -> bool:
+        """Whether the target's logits are computed over the whole vocabulary."""
+        return self.loss != "ce" or self.labels != "recorded"
 
     @property
     def needs_teacher(self) -> bool:
         """Whether the features must end with the target's last layer."""
-        return self.loss != "ce" or self.labels != "recorded"
+        return self.needs_teacher_logits or self.architecture_needs_teacher
+
+    def for_architecture(self, architecture: Architecture | type[Architecture]) -> "LossOptions":
+        """These options with what `architecture` needs of the target."""
+        return replace(self, architecture_needs_teacher=architecture.needs.teacher)
 
 
 class Outcome(NamedTuple):
@@ -38,6 +49,13 @@ class Outcome(NamedTuple):
 
     figures: Tensor  # [4] fp32 sums: weighted loss, weight, correct drafts, drafts that have a label
     accepted: Tensor  # [A]: how many of a block's drafts are right before the first wrong one
+
+
+class LossGradients(NamedTuple):
+    """The gradients of what the loss has read from the backbone."""
+
+    hidden: Tensor  # [A·N, H]
+    context_rows: Tensor | None  # [A, H], if the architecture reads them
 
 
 def dpace_weights(label_probs: Tensor, has_label: Tensor) -> Tensor:
@@ -64,22 +82,27 @@ class Objective:
     ) -> None:
         """Of `gradients`, which are by parameter, it adds to those of the drafter's output modules."""
         device = drafter.fc.weight.device
-        self.options = options
-        self.fp8 = fp8
         self.architecture = drafter.spec.architecture
+        self.options = options.for_architecture(self.architecture)
+        self.fp8 = fp8
         self.modules = drafter.output_modules
         own_parameters: set[Tensor] = set()
         for module in self.modules.values():
             own_parameters.update(module.parameters())
         self.gradients = {weight: total for weight, total in gradients.items() if weight in own_parameters}
         self.final_norm: Callable[[Tensor], Tensor] = shared_weights.final_norm.to(device)
+        head = shared_weights.head.to(device)
+        self.embedding = None
+        if self.architecture.needs.embedding:
+            is_tied = shared_weights.embedding is shared_weights.head
+            self.embedding = head if is_tied else shared_weights.embedding.to(device)
         self.head = Head(
-            shared_weights.head.to(device),
+            head,
             fp8=fp8,
             loss=options.loss,
             teacher_labels=options.labels == "argmax",
             num_best=min(self.architecture.num_candidates, drafter.spec.vocab_size),
-            logit_transform=shared_weights.logit_transform if options.needs_teacher else None,
+            logit_transform=shared_weights.logit_transform if self.options.needs_teacher else None,
         )
 
     @property
@@ -88,11 +111,13 @@ class Objective:
         return self.fp8 and not self.modules
 
     @torch.no_grad()
-    def __call__(self, hidden: Rows, blocks: Blocks, last_layer: Tensor, with_gradient: bool) -> tuple[Outcome, Tensor]:
-        """Return the pass's outcome and the gradient of `hidden`.
+    def __call__(
+        self, hidden: Rows, blocks: Blocks, last_layer: Tensor, with_gradient: bool, context_rows: Tensor | None = None
+    ) -> tuple[Outcome, LossGradients]:
+        """Return the pass's outcome and its gradients.
 
         `hidden` [A·N, H] is the backbone's output for the drafts, and `last_layer` [T, H] that of the target's last
-        layer, if the options need a teacher.
+        layer, if the options need a teacher. `context_rows` [A, H] are for an architecture that needs them.
         """
         teacher = self._teacher(blocks, last_layer)
         head_input = hidden
@@ -108,15 +133,45 @@ class Objective:
             modules=self.modules,
             gradients=self.gradients,
             with_gradient=with_gradient,
+            embedding=self.embedding,
+            context_rows=context_rows,
         )
-        result = self.architecture.loss(inputs)
+        if self.architecture.needs.chunks:
+            result = _join([self.architecture.loss(chunk) for chunk in self._split(inputs)])
+        else:
+            result = self.architecture.loss(inputs)
 
         weights, has_label = result.weights
         correct = result.correct.view_as(has_label) & has_label
         weighted_losses = result.losses.view_as(weights) * weights
         figures = torch.stack([weighted_losses, weights, correct, has_label]).sum((1, 2))
         accepted = correct.cumprod(1).sum(1)
-        return Outcome(figures, accepted), result.grad_hidden.to(self.head.dtype)
+        gradients = LossGradients(result.grad_hidden.to(self.head.dtype), result.grad_context_rows)
+        return Outcome(figures, accepted), gradients
+
+    def _split(self, inputs: LossInputs) -> list[LossInputs]:
+        """Divide a pass into nearly equal chunks of whole blocks, whose logits fit in memory together."""
+        num_blocks, num_drafts = inputs.blocks.labels.shape
+        num_chunks = cdiv(num_blocks, max(1, self.head.rows_per_chunk // num_drafts))
+        multiple = FP8_ALIGNMENT if self.fp8 else 1
+        chunk_size = cdiv(num_blocks, num_chunks * multiple) * multiple
+        chunks = []
+        for start in range(0, num_blocks, chunk_size):
+            block_range = slice(start, start + chunk_size)
+            rows = slice(block_range.start * num_drafts, block_range.stop * num_drafts)
+            blocks = inputs.blocks.part(block_range)
+            chunk = inputs._replace(
+                blocks=blocks,
+                hidden=inputs.hidden.part(rows),
+                head_input=inputs.head_input.part(rows),
+                weigh=partial(self._weigh, blocks),
+            )
+            if inputs.teacher is not None:
+                chunk = chunk._replace(teacher=inputs.teacher.part(rows))
+            if inputs.context_rows is not None:
+                chunk = chunk._replace(context_rows=inputs.context_rows[block_range])
+            chunks.append(chunk)
+        return chunks
 
     def _teacher(self, blocks: Blocks, last_layer: Tensor) -> Rows | None:
         """The rows [A·N, H] from which the target's head predicts each label, if they are needed."""
@@ -134,3 +189,16 @@ class Objective:
         if self.options.slot_weights == "dpace":
             return SlotWeights(dpace_weights(label_probs.view_as(has_label), has_label), has_label)
         return SlotWeights(blocks.weights, has_label)
+
+
+def _join(chunks: list[DraftLosses]) -> DraftLosses:
+    """Concatenate the results of a pass's chunks."""
+    if len(chunks) == 1:
+        return chunks[0]
+    losses, weights, correct, grad_hidden, grad_context_rows = zip(*chunks, strict=True)
+    values, has_label = zip(*weights, strict=True)
+    joined_weights = SlotWeights(torch.cat(values), torch.cat(has_label))
+    joined = DraftLosses(torch.cat(losses), joined_weights, torch.cat(correct), torch.cat(grad_hidden))
+    if grad_context_rows[0] is None:
+        return joined
+    return joined._replace(grad_context_rows=torch.cat(grad_context_rows))

@@ -14,6 +14,8 @@ from torch import Tensor
 from draftline.drafter.arch.protocol import DraftInputs, Drafts
 from draftline.drafter.blocks import slot_positions, visible_spans
 from draftline.drafter.model import Drafter, KeysValues
+from draftline.drafter.spec import DrafterSpec
+from draftline.errors import InputError
 from draftline.kernels.block_attention import DenseAttention
 from draftline.target.hf.reader import Reader
 
@@ -83,6 +85,7 @@ class Proposer:
         self.drafter = drafter
         self.embedding = embedding
         self.context: list[KeysValues] = []
+        self.context_row: Tensor | None = None  # [1, H], the last one, if the architecture reads it
         self.length = 0
 
     def extend(self, features: Tensor) -> None:
@@ -94,6 +97,8 @@ class Proposer:
             values = torch.cat([earlier.values, context[layer].values])
             context[layer] = KeysValues(keys, values)
         self.context = context
+        if self.drafter.spec.architecture.needs.context_rows:
+            self.context_row = self.drafter.context_rows(features[-1:])
         self.length += len(features)
 
     def block(self, anchor_token: int, size: int) -> Tensor:
@@ -109,11 +114,32 @@ class Proposer:
 
     def propose(self, anchor_token: int, size: int, head: Tensor, sampler: Sampler) -> Drafts:
         """The drafts of a block of `size` slots, through the target's `head` [V, H]."""
-        architecture = self.drafter.spec.architecture
+        spec = self.drafter.spec
+        architecture = spec.architecture
+        num_drafts = size - architecture.first_draft_slot
+        if architecture.needs.whole_blocks:
+            size = spec.block_size
         hidden = self.block(anchor_token, size)[architecture.first_draft_slot :]
-        logits = self.drafter.logits(hidden, head)
-        inputs = DraftInputs(anchor_token, hidden, logits, self.drafter.output_modules, sampler.choose)
-        return architecture.choose_drafts(inputs)
+        inputs = DraftInputs(
+            anchor_token=anchor_token,
+            hidden=hidden,
+            logits=self.drafter.logits(hidden, head),
+            modules=self.drafter.output_modules,
+            choose=sampler.choose,
+            embedding=self.embedding,
+            context_row=self.context_row,
+        )
+        drafts = architecture.choose_drafts(inputs)
+        return Drafts(drafts.tokens[:num_drafts], drafts.logits[:num_drafts])
+
+
+def check_block_size(spec: DrafterSpec, block_size: int | None) -> None:
+    """Refuse a block size that the drafter has no weights for."""
+    if block_size and block_size > spec.block_size and spec.architecture.needs.whole_blocks:
+        raise InputError(
+            f"--block-size is {block_size}, but this {spec.architecture.title} drafter's weights are made for blocks "
+            f"of {spec.block_size}. Give at most that."
+        )
 
 
 @torch.inference_mode()
@@ -130,6 +156,7 @@ def decode(
     taps: tuple[int, ...] = ()
     proposer = None
     if drafter:
+        check_block_size(drafter.spec, block_size)
         taps = drafter.spec.taps
         proposer = Proposer(drafter, model.get_input_embeddings().weight)
     reader = Reader(model, taps)

@@ -70,7 +70,10 @@ def replay(model: Any, drafter: Drafter, prompt: list[int], answer: list[int], n
     context = drafter.context(features, torch.arange(len(features), device=features.device))
     embedding = model.get_input_embeddings().weight
     head = model.get_output_embeddings().weight
-    choose = Sampler().choose
+    context_rows = drafter.context_rows(features)
+    num_computed = num_drafts
+    if drafter.spec.architecture.needs.whole_blocks:
+        num_computed = drafter.spec.num_drafts
 
     rounds = []
     blocks: dict[int, Tensor] = {}
@@ -79,11 +82,19 @@ def replay(model: Any, drafter: Drafter, prompt: list[int], answer: list[int], n
     while anchor < last:
         if anchor not in blocks:  # the next anchors are unknown, but a pass for all costs less than one for each round
             anchors = range(anchor, min(anchor + _ANCHORS_PER_PASS, last))
-            outputs = _run_blocks(drafter, embedding, context, tokens, anchors, num_drafts)
+            outputs = _run_blocks(drafter, embedding, context, tokens, anchors, num_computed)
             blocks = dict(zip(anchors, outputs, strict=True))
         hidden = blocks[anchor]
-        inputs = DraftInputs(tokens[anchor], hidden, drafter.logits(hidden, head), drafter.output_modules, choose)
-        drafts = drafter.spec.architecture.choose_drafts(inputs).tokens
+        inputs = DraftInputs(
+            anchor_token=tokens[anchor],
+            hidden=hidden,
+            logits=drafter.logits(hidden, head),
+            modules=drafter.output_modules,
+            choose=Sampler().choose,
+            embedding=embedding,
+            context_row=context_rows[anchor - 1 : anchor],
+        )
+        drafts = drafter.spec.architecture.choose_drafts(inputs).tokens[:num_drafts]
         num_produced = 1 + _count_matching(drafts, tokens[anchor + 1 : last])
         rounds.append(num_produced)
         anchor += num_produced

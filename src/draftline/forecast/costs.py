@@ -181,6 +181,8 @@ class DrafterCost:
             state -= _FP32_BYTES * counts.num_weights  # the weights are their own masters
         muon_workspace = _MUON_WORKSPACE_BYTES * min(ELEMENTS_PER_STACK, share * counts.num_muon_weights)
         head = shape.spec.vocab_size * shape.spec.hidden_size * shape.element_size
+        if shape.spec.architecture.needs.embedding:
+            head *= 2  # the embedding is as large
         return int(weights_and_gradients + share * state + muon_workspace + head + shape.feature_bytes)
 
     @property
@@ -207,7 +209,7 @@ class DrafterCost:
         spec = shape.spec
         layers = _FORWARD_AND_BACKWARD * work.num_slots * work.layer_runs * self._weights_per_layer
         head = _FORWARD_AND_ONE_GRADIENT * work.num_logits * spec.hidden_size
-        if shape.needs_teacher:
+        if shape.has_teacher_logits:
             head += _FORWARD * work.num_logits * spec.hidden_size
 
         context_fc = _FORWARD_AND_ONE_GRADIENT * spec.feature_size
@@ -230,7 +232,7 @@ class DrafterCost:
             + _QUERY_KEY_ACCESSES * (spec.query_size + spec.key_size)
         )
         logits = _LOGIT_ACCESSES * work.num_logits
-        if shape.needs_teacher:
+        if shape.has_teacher_logits:
             logits *= 2
         accesses = work.num_slots * work.layer_runs * per_slot_and_layer + logits
         if not self.device.is_gpu:

@@ -46,6 +46,11 @@ class StepShape:
     num_anchors: int
     precision: str
     needs_teacher: bool = False
+    teacher_has_logits: bool = True  # false if only the architecture reads it, at a few tokens
+
+    @property
+    def has_teacher_logits(self) -> bool:
+        return self.needs_teacher and self.teacher_has_logits
 
     @property
     def is_fp8(self) -> bool:
@@ -98,18 +103,21 @@ class StepShape:
         return elements + spec.architecture.extra_activations(spec)
 
     def _transient(self, num_blocks: int) -> float:
-        """The elements of the larger of two short-lived peaks: an MLP's backward pass, or one chunk of logits."""
+        """The elements of the largest short-lived peak: an MLP's backward pass, a chunk's logits or its loss."""
         spec = self.spec
         mlp = num_blocks * spec.block_size * 3 * spec.intermediate_size
         num_logits = num_blocks * spec.num_drafts * spec.vocab_size
         logits_per_chunk = num_logits // math.ceil(num_logits / LOGITS_PER_CHUNK["cuda"])
         logit_copies = 1.0
-        if self.needs_teacher:
+        if self.has_teacher_logits:
             logit_copies += 1
+            if spec.architecture.needs.chunks and spec.architecture.num_candidates:
+                logit_copies += 1  # for the candidates' log-probabilities
         if self.is_fp8:
             mlp += 3 * spec.intermediate_size * spec.hidden_size  # a weight gradient, before it is added to its sum
             logit_copies += 0.5  # the logits' gradient cannot take their place
-        return max(mlp, logits_per_chunk * logit_copies)
+        loss_terms = logits_per_chunk // spec.vocab_size * spec.architecture.loss_activations(spec)
+        return max(mlp, logits_per_chunk * logit_copies, loss_terms)
 
     def target_activation_bytes(self, longest_document: int) -> int:
         """What one of the target's layers needs, going by the widths that the drafter has copied from it."""

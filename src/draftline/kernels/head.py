@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from draftline.kernels.backend import cdiv
-from draftline.kernels.linear import matmul, transposed
+from draftline.kernels.linear import add_matmul, matmul, transposed
 from draftline.kernels.rows import FP8_ALIGNMENT, Rows, quantise
 from draftline.kernels.softmax import RowLosses, cross_entropy, distil
 
@@ -33,6 +33,48 @@ class HeadResult(NamedTuple):
     best_tokens: Tensor  # [rows, num_best]
 
 
+class LogitsGradient(NamedTuple):
+    """The gradient of a chunk's logits, which is scale · values."""
+
+    values: Tensor  # [rows, vocab size], in the model's dtype
+    scale: Tensor  # [rows] fp32
+
+
+class LowRankBias(NamedTuple):
+    """A trained term inputs · weightᵀ that is added to the logits before the loss."""
+
+    inputs: Tensor  # [rows, rank]
+    weight: Tensor  # [vocab size, rank]
+
+    def backward(self, grad_logits: LogitsGradient, row_weights: Tensor, grad_weight: Tensor) -> Tensor:
+        """For the loss Σ row_weights · losses, add to the fp32 `grad_weight`, and return the gradient of `inputs`."""
+        factors = (grad_logits.scale * row_weights)[:, None]
+        dtype = self.inputs.dtype
+        add_matmul(grad_weight, grad_logits.values.T, (self.inputs * factors).to(dtype))
+        grad_inputs = matmul(Rows(grad_logits.values), Rows(self.weight.T), dtype)
+        return (grad_inputs * factors).to(dtype)
+
+
+class BestLogProbs(NamedTuple):
+    """The log-probabilities l of each row's best tokens over the whole vocabulary, and what their gradient needs.
+
+    With z the logits, y the label and W the head, l[v] = z[v] - z[y] - cross-entropy, so
+
+        ∂l[v] / ∂hidden = W[v] - W[y] - ∂cross-entropy / ∂hidden
+    """
+
+    values: Tensor  # [rows, num_best] fp32
+    best_rows: Tensor  # [rows, num_best, hidden]: W[v]
+    label_rows: Tensor  # [rows, hidden]: W[y]
+    grad_cross_entropy: Tensor  # [rows, hidden] fp32, or [rows, 0] if no gradient was wanted
+
+    def backward(self, grad_values: Tensor) -> Tensor:
+        """From the gradient of `values` to that of the head's input, [rows, hidden] in fp32."""
+        row_differences = self.best_rows - self.label_rows[:, None]
+        grad_direct = grad_values[:, None].to(row_differences.dtype) @ row_differences
+        return grad_direct[:, 0] - grad_values.sum(1, keepdim=True) * self.grad_cross_entropy
+
+
 def top_k(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Return the `count` highest of each row of `logits` [rows, vocab size] and their token ids, as `torch.topk` does.
 
@@ -46,6 +88,12 @@ def top_k(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
     best_logits, indices = candidates.flatten(1).topk(count)
     segment_starts = best_segments.gather(1, indices // segment_size) * segment_size
     return best_logits, segment_starts + indices % segment_size
+
+
+def _with_one_scale(rows: Rows | None) -> Rows | None:
+    if rows is None:
+        return None
+    return rows.with_one_scale()
 
 
 class Head:
@@ -93,8 +141,7 @@ class Head:
         `labels` is [rows].
         """
         hidden = hidden.with_one_scale()
-        if teacher is not None:
-            teacher = teacher.with_one_scale()
+        teacher = _with_one_scale(teacher)
 
         # Chunks of nearly equal size, each a multiple of the alignment.
         num_rows = len(labels)
@@ -113,17 +160,85 @@ class Head:
         fields = [torch.cat(chunks) for chunks in zip(*results, strict=True)]
         return HeadResult(*fields)
 
+    @torch.no_grad()
+    def with_bias(
+        self, hidden: Rows, labels: Tensor, teacher: Rows | None, bias: LowRankBias, with_gradient: bool
+    ) -> tuple[HeadResult, LogitsGradient]:
+        """As a call, but with `bias` added to the logits, and for about `rows_per_chunk` rows at most.
+
+        The logits' gradient is returned because the bias needs the rows' weights, which may depend on the result.
+        """
+        teacher_logits, labels = self._teacher_logits(_with_one_scale(teacher), labels)
+        logits = matmul(hidden.with_one_scale(), self.weight, self.dtype)
+        logits[:, : self.vocab_size].addmm_(bias.inputs, bias.weight.T)
+        result, losses = self._score(logits, teacher_logits, labels, with_gradient)
+        del logits, teacher_logits  # in FP8, the widened gradient takes their memory
+
+        values = losses.values.to(self.dtype)
+        if self.loss == "ce":  # the label's entry has been left at zero
+            min_scale = torch.finfo(torch.float32).tiny
+            label_values = losses.onehot_scale / losses.scale.clamp(min=min_scale)
+            values.scatter_(1, labels[:, None], label_values[:, None].to(self.dtype))
+        return result, LogitsGradient(values[:, : self.vocab_size], losses.scale)
+
+    @torch.no_grad()
+    def with_log_probs(
+        self, hidden: Rows, labels: Tensor, teacher: Rows | None, with_gradient: bool
+    ) -> tuple[HeadResult, BestLogProbs]:
+        """As a call, but also with the best tokens' log-probabilities, and for about `rows_per_chunk` rows at most."""
+        teacher_logits, labels = self._teacher_logits(_with_one_scale(teacher), labels)
+        logits = matmul(hidden.with_one_scale(), self.weight, self.dtype)
+        label_logits = logits.gather(1, labels[:, None]).float()
+        if self.loss == "ce":
+            result, _ = self._score(logits, teacher_logits, labels, with_gradient)
+            label_losses = result.loss
+            grad_label_losses = result.gradient
+        else:
+            label_losses, grad_label_losses = self._cross_entropy(logits.clone(), labels, with_gradient)
+            result, _ = self._score(logits, teacher_logits, labels, with_gradient)
+        log_probs = result.best_logits.float() - label_logits - label_losses[:, None]
+        return result, BestLogProbs(log_probs, self._rows(result.best_tokens), self._rows(labels), grad_label_losses)
+
+    def teacher_logits_at(self, teacher: Rows, rows: Tensor) -> Tensor:
+        """The teacher's logits [rows, count] in fp32, for some of the head's `rows` [rows, count, hidden].
+
+        In FP8 they may be shifted by a constant for each row.
+        """
+        logits = (rows @ teacher.widen().to(self.dtype)[:, :, None])[:, :, 0].float()
+        if self.logit_transform is not None:
+            return self.logit_transform(logits)
+        return logits
+
+    def _rows(self, tokens: Tensor) -> Tensor:
+        """The head's rows [..., hidden] for `tokens` [...], in the model's dtype."""
+        rows = self.weight.values.index_select(0, tokens.flatten()).to(self.dtype)
+        if self.weight.scales is not None:
+            rows *= self.weight.scales
+        return rows.unflatten(0, tokens.shape)
+
     def _run_chunk(self, hidden: Rows, labels: Tensor, teacher: Rows | None, with_gradient: bool) -> HeadResult:
         """Compute the result for rows whose logits fit in memory together."""
-        if teacher is not None:
-            teacher_logits = matmul(teacher, self.weight, self.dtype)
-            if self.logit_transform is not None:
-                teacher_logits = self.logit_transform(teacher_logits)
-            if self.teacher_labels:
-                labels = teacher_logits[:, : self.vocab_size].argmax(1)
-
+        teacher_logits, labels = self._teacher_logits(teacher, labels)
         logits = matmul(hidden, self.weight, self.dtype)
-        if self.num_best:  # before the loss overwrites the logits
+        result, _ = self._score(logits, teacher_logits, labels, with_gradient)
+        return result
+
+    def _teacher_logits(self, teacher: Rows | None, labels: Tensor) -> tuple[Tensor | None, Tensor]:
+        """Return the teacher's logits, if the loss or the labels need them, and the labels to use."""
+        if teacher is None or (self.loss == "ce" and not self.teacher_labels):
+            return None, labels
+        logits = matmul(teacher, self.weight, self.dtype)
+        if self.logit_transform is not None:
+            logits = self.logit_transform(logits)
+        if self.teacher_labels:
+            labels = logits[:, : self.vocab_size].argmax(1)
+        return logits, labels
+
+    def _score(
+        self, logits: Tensor, teacher_logits: Tensor | None, labels: Tensor, with_gradient: bool
+    ) -> tuple[HeadResult, RowLosses]:
+        """Apply the loss to a chunk's `logits`, which it may overwrite."""
+        if self.num_best:
             best_logits, best_tokens = top_k(logits[:, : self.vocab_size], self.num_best)
         else:
             best_logits = logits.new_empty(len(labels), 0)
@@ -132,21 +247,32 @@ class Head:
         if self.loss == "ce":
             losses = cross_entropy(logits, labels, self.vocab_size, self.fp8)
         else:
+            assert teacher_logits is not None
             losses = distil(logits, teacher_logits, labels, self.vocab_size, self.fp8, lk=self.loss == "lk")
 
         grad_hidden = losses.loss.new_empty(len(labels), 0)
         if with_gradient:
-            grad_hidden = self._grad_hidden(losses, labels)
-        return HeadResult(labels, losses.loss, losses.label_prob, losses.correct, grad_hidden, best_logits, best_tokens)
+            grad_hidden = self._grad_hidden(losses, labels, has_onehot=self.loss == "ce")
+        result = HeadResult(
+            labels, losses.loss, losses.label_prob, losses.correct, grad_hidden, best_logits, best_tokens
+        )
+        return result, losses
 
-    def _grad_hidden(self, losses: RowLosses, labels: Tensor) -> Tensor:
+    def _cross_entropy(self, logits: Tensor, labels: Tensor, with_gradient: bool) -> tuple[Tensor, Tensor]:
+        """Return each row's cross-entropy and its gradient, whatever the head's own loss. Overwrites `logits`."""
+        losses = cross_entropy(logits, labels, self.vocab_size, self.fp8)
+        if not with_gradient:
+            return losses.loss, losses.loss.new_empty(len(labels), 0)
+        return losses.loss, self._grad_hidden(losses, labels, has_onehot=True)
+
+    def _grad_hidden(self, losses: RowLosses, labels: Tensor, has_onehot: bool) -> Tensor:
         """Return grad_logits · weight, [rows, hidden] in fp32, from the parts of grad_logits that `losses` holds."""
         unit_scale = None
         if self.fp8:
             unit_scale = losses.loss.new_ones(())
         values = Rows(losses.values, unit_scale)
         grad_hidden = matmul(values, self._weight_transposed, self.dtype, exact_sums=True) * losses.scale[:, None]
-        if self.loss == "ce":  # the one-hot part selects the label's row of the weight
+        if has_onehot:  # the one-hot part selects the label's row of the weight
             onehot_scale = losses.onehot_scale
             if self.weight.scales is not None:
                 onehot_scale = onehot_scale * self.weight.scales

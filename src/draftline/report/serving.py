@@ -9,16 +9,22 @@ from draftline.engine.serving import runnable, serve_commands
 from draftline.engine.speculation import is_in_oldest_vllm
 from draftline.engine.vllm_process import find_vllm
 from draftline.errors import InputError
+from draftline.formats.zlab_config import from_config
 from draftline.report.run import Run
+from draftline.run.identity import read_identity
 
 
 def commands_for(run: Run, target: str, drafter: Path) -> dict[str, str]:
     """The commands of the engines that can draft for the run's target, with these names for the two models."""
-    architecture = ARCHITECTURES[run.config.architecture or DEFAULT_ARCHITECTURE.name]
-    block_size = run.config.block_size or 0
-    num_drafts = block_size - architecture.first_draft_slot
-    model = run.served_model
-    commands = serve_commands(target, drafter, block_size, model, architecture=architecture.name, num_drafts=num_drafts)
+    spec = from_config(read_identity(run.folder).drafter)
+    commands = serve_commands(
+        target,
+        drafter,
+        spec.block_size,
+        run.served_model,
+        architecture=spec.architecture.name,
+        num_drafts=spec.num_drafts,
+    )
     return runnable(commands)
 
 

@@ -10,6 +10,7 @@ from draftline.data.schedule import BatchSchedule
 from draftline.data.split import Split
 from draftline.data.store import Documents
 from draftline.drafter.arch import ARCHITECTURES, DEFAULT_ARCHITECTURE
+from draftline.drafter.arch.protocol import Architecture
 from draftline.drafter.objective import LossOptions
 from draftline.drafter.spec import AttentionPattern, DrafterSpec, design
 from draftline.errors import InputError
@@ -61,7 +62,7 @@ class Recipe:
 
     @property
     def loss_options(self) -> LossOptions:
-        return LossOptions(self.loss, self.slot_weights, self.labels)
+        return LossOptions(self.loss, self.slot_weights, self.labels).for_architecture(ARCHITECTURES[self.architecture])
 
     def schedules(self, documents: Documents, split: Split) -> tuple[BatchSchedule, BatchSchedule]:
         """The training batches, and the validation batches, which have every anchor that they can."""
@@ -226,14 +227,27 @@ def _apply_recipe(recipe: Recipe, spec: DrafterSpec) -> DrafterSpec:
         raise InputError(
             f"--layers is {recipe.layers}, but {recipe.init_from} has {len(spec.patterns)}. Leave --layers out."
         )
+    architecture = _choose_architecture(recipe, spec)
+    return replace(spec, patterns=_patterns(recipe, spec), block_size=recipe.block_size, architecture=architecture)
+
+
+def _choose_architecture(recipe: Recipe, spec: DrafterSpec) -> Architecture:
+    """The recipe's architecture, with sizes that suit `spec`: the initial checkpoint's, or a new backbone's."""
     wanted = ARCHITECTURES[recipe.architecture]
+    if not recipe.init_from:
+        return wanted.for_backbone(spec)
     architecture = wanted.starting_from(spec)
     if architecture is None:
         raise InputError(
             f"{recipe.init_from} is a {spec.architecture.title} drafter, and a {wanted.title} drafter cannot start "
             "from it. Leave --architecture out."
         )
-    return replace(spec, patterns=_patterns(recipe, spec), block_size=recipe.block_size, architecture=architecture)
+    if spec.architecture.needs.whole_blocks and recipe.block_size != spec.block_size:
+        raise InputError(
+            f"--block-size is {recipe.block_size}, but the weights of {recipe.init_from} are made for blocks of "
+            f"{spec.block_size}. Leave --block-size out."
+        )
+    return architecture
 
 
 def _patterns(recipe: Recipe, spec: DrafterSpec) -> tuple[AttentionPattern, ...]:

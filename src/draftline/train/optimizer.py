@@ -190,7 +190,7 @@ class Optimizer:
         """What orders a shard and cuts it into groups. Under Muon, a group is one matrix's namesakes in all layers."""
         treatment = self._treatments[name]
         if treatment == Treatment.MUON:
-            return treatment, re.sub(r"^layers\.\d+", "", name)
+            return treatment, re.sub(r"layers\.\d+", "", name)
         return treatment, ""
 
     def _lay_out(self, shares: list[list[str]]) -> tuple[dict[str, int], list[slice]]:

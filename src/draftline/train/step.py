@@ -63,7 +63,10 @@ class Step:
         spec = drafter.spec
         weight = drafter.fc.weight.detach()
         precision = _precision(weight.dtype, options.fp8)
-        self.shape = StepShape(spec, options.token_budget, options.num_anchors, precision, options.loss.needs_teacher)
+        loss = options.loss.for_architecture(spec.architecture)
+        self.shape = StepShape(
+            spec, options.token_budget, options.num_anchors, precision, loss.needs_teacher, loss.needs_teacher_logits
+        )
         self.features = weight.new_zeros(options.token_budget, self.shape.feature_width)
         self.totals = weight.new_zeros(4, dtype=torch.float32)
         self._positions = weight.new_zeros(options.token_budget, dtype=torch.int64)
@@ -152,7 +155,7 @@ class Step:
     def _passes(self, num_passes: int) -> Iterator[Pass]:
         """Yield the passes one by one, so that their attention masks are not all held at once."""
         for start in range(0, num_passes * self._pass_size, self._pass_size):
-            blocks = Blocks(*(tensor[start : start + self._pass_size] for tensor in self._blocks))
+            blocks = self._blocks.part(slice(start, start + self._pass_size))
             patterns = set(self.drafter.spec.patterns)
             yield Pass(blocks, {pattern: self._attend(blocks, pattern) for pattern in patterns})
 

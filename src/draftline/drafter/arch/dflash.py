@@ -22,6 +22,7 @@ from draftline.drafter.arch.protocol import (
     Drafts,
     ExtraCost,
     LossInputs,
+    Needs,
 )
 from draftline.drafter.arch.wrapping import SublayerWrapper
 from draftline.kernels.head import HeadResult
@@ -39,12 +40,24 @@ class DFlash:
     class_name: ClassVar[str] = "DFlashDraftModel"
     speculators_defaults: ClassVar[Mapping[str, Any]] = {}
     gguf_marker: ClassVar[str | None] = None
-    first_draft_slot: ClassVar[int] = 1
+    served_by: ClassVar[str] = "vLLM 0.26, SGLang 1.0 and llama.cpp"
+    needs: ClassVar[Needs] = Needs()
     lookup_tables: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def first_draft_slot(self) -> int:
+        return 1
 
     @property
     def num_candidates(self) -> int:
         return 0
+
+    @classmethod
+    def for_backbone(cls, spec: DrafterSpec) -> Architecture:
+        """By default, the same as on top of a trained plain drafter."""
+        architecture = cls.starting_from(spec)
+        assert architecture is not None
+        return architecture
 
     @classmethod
     def starting_from(cls, spec: DrafterSpec) -> Architecture | None:
@@ -96,10 +109,18 @@ class DFlash:
     def extra_activations(self, spec: DrafterSpec) -> int:
         return 0
 
+    def loss_activations(self, spec: DrafterSpec) -> int:
+        return 0
+
 
 def head_loss(inputs: LossInputs) -> tuple[DraftLosses, HeadResult]:
     """The loss on the backbone's own logits, and the head's whole result, for further terms to build on."""
     result = inputs.head(inputs.head_input, inputs.blocks.labels.flatten(), inputs.teacher, inputs.with_gradient)
+    return weigh_head_result(inputs, result), result
+
+
+def weigh_head_result(inputs: LossInputs, result: HeadResult) -> DraftLosses:
+    """Apply the slot weights to what the head has computed for each draft."""
     weights = inputs.weigh(result.label_prob)
     grad_hidden = result.gradient * weights.values.view(-1, 1)
-    return DraftLosses(result.loss, weights, result.correct, grad_hidden), result
+    return DraftLosses(result.loss, weights, result.correct, grad_hidden)

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from draftline.drafter.arch import convolution
 from draftline.drafter.arch.dflash import DFlash, head_loss
 from draftline.drafter.arch.layouts import GgufLayout, SpeculatorsLayout
+from draftline.drafter.arch.output_modules import add_gradients, initial_codebook, previous_tokens
 from draftline.drafter.arch.protocol import (
     Architecture,
     BatchWork,
@@ -33,13 +34,11 @@ from draftline.drafter.arch.protocol import (
 )
 from draftline.drafter.arch.wrapping import SublayerWrapper
 from draftline.kernels.head import HeadResult
-from draftline.kernels.linear import accumulate
 
 if TYPE_CHECKING:
     from draftline.drafter.spec import DrafterSpec
 
 _SELECTOR = "candidate_selector"
-_CODEBOOK_STD = 0.1  # a wider spread trains worse
 _GGUF_NAMES = {
     **convolution.GGUF_NAMES,
     f"{_SELECTOR}.predecessor_codebook": "selector_predecessor.weight",
@@ -88,6 +87,7 @@ class DFlash2(DFlash):
         "selector_top_k": 16,
         "sliding_window_non_causal": True,
     }
+    served_by: ClassVar[str] = "vLLM 0.35 (not 0.26), SGLang 1.0 and llama.cpp"
     gguf_marker: ClassVar[str | None] = "selector_hidden.weight"
     lookup_tables: ClassVar[tuple[str, ...]] = ("predecessor_codebook", "successor_codebook")
 
@@ -138,7 +138,7 @@ class DFlash2(DFlash):
         if name == f"{_SELECTOR}.hidden_projection.weight":
             return torch.zeros(shape)
         if name.endswith(DFlash2.lookup_tables):
-            return _initial_codebook(head, rank=shape[1])
+            return initial_codebook(head, rank=shape[1])
         return convolution.initial_weight(name, shape)
 
     def loss(self, inputs: LossInputs) -> DraftLosses:
@@ -152,8 +152,7 @@ class DFlash2(DFlash):
             leaves = [hidden, *inputs.gradients]
             totals = [backbone.grad_hidden, *inputs.gradients.values()]
             parts = torch.autograd.grad(selector_losses, leaves, backbone.weights.values.flatten())
-            for total, part in zip(totals, parts, strict=True):
-                accumulate(total, part.contiguous())
+            add_gradients(totals, parts)
         return backbone._replace(losses=losses, correct=correct)
 
     def choose_drafts(self, inputs: DraftInputs) -> Drafts:
@@ -185,21 +184,13 @@ class DFlash2(DFlash):
         return convolution.ROWS_KEPT * spec.hidden_size
 
 
-def _initial_codebook(head: Tensor, rank: int) -> Tensor:
-    """[V, rank]: standardised columns of the head [V, H], so that tokens that the target finds alike start alike."""
-    columns = head[:, torch.arange(rank) % head.shape[1]].double()
-    std, mean = torch.std_mean(columns, 0)
-    return columns.sub_(mean).mul_(_CODEBOOK_STD / std.clamp(min=1e-12)).float()
-
-
 def _selector_loss(inputs: LossInputs, hidden: Tensor, result: HeadResult) -> tuple[Tensor, Tensor]:
     """For each row, the cross-entropy among its candidates, and whether the selector chose the label.
 
     A slot whose label is no candidate has no loss here: no choice could be right, in training or in serving.
     Of candidates that tie, the first is chosen, whichever is the label.
     """
-    blocks = inputs.blocks
-    previous = torch.cat([blocks.tokens[:, None], blocks.labels[:, :-1]], 1).flatten()
+    previous = previous_tokens(inputs.blocks)
     scores = result.best_logits.float() + inputs.modules[_SELECTOR](hidden, previous, result.best_tokens)
     is_label = result.best_tokens == result.labels[:, None]
     losses = -(F.log_softmax(scores, 1) * is_label).sum(1)

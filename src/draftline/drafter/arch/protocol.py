@@ -29,8 +29,18 @@ class SlotWeights(NamedTuple):
     has_label: Tensor  # [A, N] bool; false after the end of an answer
 
 
+class Needs(NamedTuple):
+    """What an architecture asks of training and decoding, beyond the backbone's output. Each has a cost."""
+
+    chunks: bool = False  # `loss` is called for as many whole blocks at a time as one chunk of logits holds
+    teacher: bool = False  # `LossInputs.teacher`, whatever --loss and --labels are
+    embedding: bool = False  # the target's embedding table, on the drafter's device
+    context_rows: bool = False  # for each block, the context's row just before its anchor
+    whole_blocks: bool = False  # its weights are made for one block size, and fewer drafts are the first of those
+
+
 class LossInputs(NamedTuple):
-    """One pass of blocks as it leaves the backbone, with the means to score it."""
+    """One pass of blocks, or one chunk of it, as it leaves the backbone, with the means to score it."""
 
     blocks: Blocks
     hidden: Rows  # [A·N, H] after the final norm; never quantised if there are output modules
@@ -41,6 +51,8 @@ class LossInputs(NamedTuple):
     modules: Mapping[str, nn.Module]  # those of `make_output_modules`
     gradients: Mapping[Tensor, Tensor]  # the fp32 sums of those modules' gradients, by parameter
     with_gradient: bool
+    embedding: Tensor | None  # [V, H], if it is among the `Needs`
+    context_rows: Tensor | None  # [A, H] after `hidden_norm`, likewise; meaningless for an anchor at position 0
 
 
 class DraftLosses(NamedTuple):
@@ -50,6 +62,7 @@ class DraftLosses(NamedTuple):
     weights: SlotWeights
     correct: Tensor  # [A·N] whether greedy decoding drafts the label, given the labels before it
     grad_hidden: Tensor  # [A·N, H] fp32, of the weighted sum; [A·N, 0] without gradients
+    grad_context_rows: Tensor | None = None  # [A, H], if they were read and gradients are wanted
 
 
 class DraftInputs(NamedTuple):
@@ -60,6 +73,8 @@ class DraftInputs(NamedTuple):
     logits: Tensor  # [N, V]
     modules: Mapping[str, nn.Module]  # those of `make_output_modules`
     choose: Callable[[Tensor], list[int]]  # a token for each row of logits [rows, V], greedy or sampled
+    embedding: Tensor  # [V, H], the target's
+    context_row: Tensor | None  # [1, H] after `hidden_norm`, if it is among the `Needs`
 
 
 class Drafts(NamedTuple):
@@ -94,23 +109,27 @@ class Architecture(Protocol):
     class_name: ClassVar[str]  # under "architectures" in a z-lab config
     speculators_defaults: ClassVar[Mapping[str, Any]]  # that library's values for keys that its configs may omit
     gguf_marker: ClassVar[str | None]  # a tensor that only this variant has in a GGUF file; None for the plain one
+    served_by: ClassVar[str]  # for people: the engines, each with the oldest version that is known to serve it
+    needs: ClassVar[Needs]
 
-    # Slots before this one predict nothing. The k-th slot from it on (k = 1, 2, ...) predicts the token at anchor + k.
-    first_draft_slot: ClassVar[int]
-
-    # Name endings of the 2-D parameters that are no linear maps. They get AdamW without weight decay, as vectors do.
+    # Name endings of the 2-D parameters that are tables or very thin. They get AdamW without decay, as vectors do.
     lookup_tables: ClassVar[tuple[str, ...]]
+
+    @property
+    def first_draft_slot(self) -> int:
+        """Earlier slots predict nothing. The k-th from this one on (k = 1, 2, ...) predicts the token at anchor + k."""
 
     @property
     def num_candidates(self) -> int:
         """How many of each slot's top logits `loss` needs from the head."""
 
     @classmethod
-    def starting_from(cls, spec: DrafterSpec) -> Architecture | None:
-        """The sizes with which to train on from `spec`, or None if its weights cannot be taken over.
+    def for_backbone(cls, spec: DrafterSpec) -> Architecture:
+        """The sizes of a new drafter, which has the plain backbone `spec` and random weights."""
 
-        `spec` is that of the initial checkpoint or, without one, of a plain backbone.
-        """
+    @classmethod
+    def starting_from(cls, spec: DrafterSpec) -> Architecture | None:
+        """The sizes with which to train on from the initial checkpoint `spec`, or None if it cannot be taken over."""
 
     @classmethod
     def from_config(cls, values: Mapping[str, Any]) -> Architecture:
@@ -153,3 +172,6 @@ class Architecture(Protocol):
 
     def extra_activations(self, spec: DrafterSpec) -> int:
         """The elements that the wrappers keep for the backward pass, for each slot and layer."""
+
+    def loss_activations(self, spec: DrafterSpec) -> int:
+        """The elements that `loss` holds at its peak for each draft that it is given, apart from logits."""
