@@ -32,8 +32,8 @@ SERVED_KEYS = {
 # Section to the names that later releases added to it.
 ADDED = {
     "config": {"EngineOptions"},
-    "options of train": ENGINE | SERVER | {"adapter", "extend"},
-    "options of plan": ENGINE | SERVER | {"adapter", "extend"},
+    "options of train": ENGINE | SERVER | {"adapter", "extend", "validation_data", "max_records"},
+    "options of plan": ENGINE | SERVER | {"adapter", "extend", "validation_data", "max_records"},
     "options of regenerate": ENGINE | {"target_precision", "adapter"},
     "options of eval": ENGINE | {"adapter"},
     "options of inspect": {"adapter"},

@@ -218,6 +218,10 @@ class TrainConfig(AnswerOptions):
 
     out: str = option("the run folder; the same command on the same folder resumes", metavar="DIR")
     regenerate: bool = option("replace the data's answers with the target's own (missing ones always are)", False)
+    validation_data: tuple[str, ...] | None = option(
+        "held-out data, in any format that --data takes (default: a share of --data)", None, metavar="FILE"
+    )
+    max_records: int | None = option("use a sample of --data, drawn by --seed (default: all of it)", None, least=1)
 
     steps: int | None = option("optimizer updates (default: as many as --epochs takes)", None, least=1)
     epochs: float | None = option("passes over the data, in place of --steps (default: 3)", None, least=0.001)

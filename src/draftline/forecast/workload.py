@@ -11,9 +11,10 @@ import numpy as np
 
 from draftline.config import TrainConfig, longest_answer
 from draftline.data.prepare import Prepared, prepare
-from draftline.data.read.inputs import find_files
+from draftline.data.read.inputs import check_inputs, find_files
 from draftline.data.read.layouts import Columns
-from draftline.data.split import split_by_content
+from draftline.data.sample import select_records
+from draftline.data.split import Split, split_by_content
 from draftline.data.store import Documents
 from draftline.data.tokenise import Tokeniser
 from draftline.forecast.estimate import BatchStats
@@ -41,14 +42,18 @@ def tokenised_as_given(config: TrainConfig, source: Source, max_length: int) -> 
     """Tokenise the data into a temporary store, without writing any answer."""
     chat = source.chat.with_options(config.template_variables())
     columns = Columns(config.prompt_column, config.answer_column, ignores_answers=config.regenerate)
-    with tempfile.TemporaryDirectory(prefix="draftline-") as scratch:
-        yield prepare(find_files(config.data), Tokeniser(chat, columns, max_length), Path(scratch))
+    check_inputs(config.validation_data or ())
+    with (
+        tempfile.TemporaryDirectory(prefix="draftline-") as scratch,
+        select_records(find_files(config.data), columns, config.max_records, config.seed, Path(scratch)) as selection,
+    ):
+        yield prepare(selection.files, Tokeniser(chat, columns, max_length), Path(scratch))
 
 
 def count_workload(config: TrainConfig, recipe: Recipe, prepared: Prepared, on_gpu: bool) -> Workload:
     """Count the prepared data, as if each prompt without an answer had one of the typical length."""
     documents = Documents(prepared.folder)
-    training, _ = recipe.schedules(documents, split_by_content(documents))
+    training, _ = recipe.schedules(documents, _split(config, documents))
     epochs = config.epochs or DEFAULT_EPOCHS
     lengths = documents.lengths.astype(np.int64)
     num_supervised = prepared.totals["supervised_tokens"]
@@ -78,6 +83,13 @@ def count_workload(config: TrainConfig, recipe: Recipe, prepared: Prepared, on_g
         batches=batches,
         answers=answers,
     )
+
+
+def _split(config: TrainConfig, documents: Documents) -> Split:
+    """With --validation-data, all of --data is counted: a forecast does not look for conversations in both."""
+    if config.validation_data:
+        return Split(np.arange(len(documents)), np.zeros(0, np.int64))
+    return split_by_content(documents)
 
 
 def _count_answers(config: TrainConfig, prepared: Prepared, documents: Documents, max_answer: int) -> AnswerWork:

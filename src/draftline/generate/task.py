@@ -2,9 +2,10 @@
 
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -151,32 +152,9 @@ class Task:
 
     def write(self, out: Path, log_folder: Path | None = None) -> Regeneration:
         """Add the rows that `out` lacks, and put them all in order. Engines log to `log_folder`, or beside `out`."""
-        log_stem = out.with_name(f"{out.name}.vllm")
-        if log_folder:
-            log_stem = log_folder / "vllm"
-        tally = _Tally(self.files)
-        num_records = sum(1 for _ in self._records())
-        with _stopping_on_sigterm(), open_answers(out, self.digest, self.resumable_digests) as output:
-            if output.offsets:
-                log.info(f"{out} already has {len(output.offsets):,} of {num_records:,} records.")
-            self._keep_earlier_limit(output)
-            self._answer_missing(output, tally, num_records, log_stem)
-            output.finish()
-        tally.check_most_are_answered(len(output.offsets))
-        tally.data.close()
-        self.backend_faults = set(tally.unanswered.dropped)
-        advance(_PROGRESS_LABEL, num_records, num_records)
-        return Regeneration(
-            out=out,
-            records=num_records,
-            kept=num_records - tally.num_dropped(),
-            dropped=tally.dropped(),
-            dropped_at=tally.dropped_at(),
-            cut=output.num_cut,
-            without_token_ids=output.num_without_ids,
-        )
+        return write_together({out: self}, log_folder)[out]
 
-    def _keep_earlier_limit(self, output: AnswerFile) -> None:
+    def keep_earlier_limit(self, output: AnswerFile) -> None:
         """Have a file that was begun under the other device's default length go on under that one."""
         if self._other_limit_digest == self.digest or self._other_limit_digest not in output.jobs_found:
             return
@@ -188,26 +166,9 @@ class Task:
         self.digest = self._other_limit_digest
         output.job = self.digest
 
-    def _answer_missing(self, output: AnswerFile, tally: _Tally, num_records: int, log_stem: Path) -> None:
-        """Have the backend answer the records that have no row, and write each as it arrives."""
-        advance(_PROGRESS_LABEL, len(output.offsets), num_records)
-        missing = self._missing(output, tally.data)
-        assignment = Assignment(self.limits, output.server_model, num_records - len(output.offsets), log_stem)
-        with closing(self.backend.answer(missing, assignment)) as finished:
-            for dialogue in finished:
-                if dialogue.fault is None:
-                    output.add(dialogue.number, dialogue.result().to_record(), dialogue.server_model)
-                else:
-                    tally.unanswered.drop(dialogue.file, dialogue.line, dialogue.fault)
-                    if tally.unanswered.records >= _UNANSWERED_BEFORE_JUDGING:
-                        tally.check_most_are_answered(len(output.offsets))
-                num_done = len(output.offsets) + tally.num_dropped()
-                if num_done < num_records:
-                    advance(_PROGRESS_LABEL, num_done, num_records)
-
-    def _missing(self, output: AnswerFile, ledger: RecordLedger) -> Iterator[Dialogue]:
+    def missing(self, output: AnswerFile, ledger: RecordLedger) -> Iterator[Dialogue]:
         """The dialogues still to be answered. Every other record is copied or dropped on the way."""
-        for record in self._records():
+        for record in self.records():
             if record.number in output.offsets:
                 ledger.keep(record.file)
                 continue
@@ -222,7 +183,7 @@ class Task:
             else:
                 output.add(record.number, content.to_record())
 
-    def _records(self) -> Iterator[_Record]:
+    def records(self) -> Iterator[_Record]:
         number = 0
         for file, path in enumerate(self.files):
             for line, value in read_records(path, self.columns):
@@ -243,3 +204,91 @@ class Task:
         dialogue = Dialogue(record.number, record.file, record.line, conversation)
         dialogue.advance(self.chat, self.limits)
         return dialogue
+
+
+class _Writer:
+    """A task with its file open."""
+
+    def __init__(self, task: Task, output: AnswerFile) -> None:
+        self.task = task
+        self.output = output
+        self.tally = _Tally(task.files)
+        self.num_records = sum(1 for _ in task.records())
+        if output.offsets:
+            log.info(f"{output.path} already has {len(output.offsets):,} of {self.num_records:,} records.")
+        task.keep_earlier_limit(output)
+
+    @property
+    def num_done(self) -> int:
+        return len(self.output.offsets) + self.tally.num_dropped()
+
+    def take(self, dialogue: Dialogue) -> None:
+        """Write the row of a dialogue that the backend has finished, or count its fault."""
+        if dialogue.fault is None:
+            self.output.add(dialogue.number, dialogue.result().to_record(), dialogue.server_model)
+            return
+        self.tally.unanswered.drop(dialogue.file, dialogue.line, dialogue.fault)
+        if self.tally.unanswered.records >= _UNANSWERED_BEFORE_JUDGING:
+            self.tally.check_most_are_answered(len(self.output.offsets))
+
+    def judge(self) -> Regeneration:
+        """The account of a finished file. Raises if most of its records have no row."""
+        tally = self.tally
+        tally.check_most_are_answered(len(self.output.offsets))
+        tally.data.close()
+        self.task.backend_faults = set(tally.unanswered.dropped)
+        return Regeneration(
+            out=self.output.path,
+            records=self.num_records,
+            kept=self.num_records - tally.num_dropped(),
+            dropped=tally.dropped(),
+            dropped_at=tally.dropped_at(),
+            cut=self.output.num_cut,
+            without_token_ids=self.output.num_without_ids,
+        )
+
+
+def write_together(tasks: Mapping[Path, Task], log_folder: Path | None = None) -> dict[Path, Regeneration]:
+    """Have each task write its file, with one start of the backend for all. They may differ only in their data."""
+    first_path = next(iter(tasks))
+    log_stem = first_path.with_name(f"{first_path.name}.vllm")
+    if log_folder:
+        log_stem = log_folder / "vllm"
+    with _stopping_on_sigterm(), ExitStack() as files:
+        writers = []
+        for path, task in tasks.items():
+            output = files.enter_context(open_answers(path, task.digest, task.resumable_digests))
+            writers.append(_Writer(task, output))
+        # A half-written file keeps the length limit and the server's model that it was begun with.
+        for _, alike in groupby(writers, lambda writer: (writer.task.limits, writer.output.server_model)):
+            _answer_missing(list(alike), log_stem)
+        for writer in writers:
+            writer.output.finish()
+    results = {writer.output.path: writer.judge() for writer in writers}
+    num_records = sum(writer.num_records for writer in writers)
+    advance(_PROGRESS_LABEL, num_records, num_records)
+    return results
+
+
+def _answer_missing(writers: list[_Writer], log_stem: Path) -> None:
+    """Have the first task's backend answer all records that have no row, and write each as it arrives."""
+    num_records = sum(writer.num_records for writer in writers)
+    num_done = sum(writer.num_done for writer in writers)
+    advance(_PROGRESS_LABEL, num_done, num_records)
+
+    # A backend may hand back copies, so a dialogue's `file` also says whose it is for as long as the backend has it.
+    def missing() -> Iterator[Dialogue]:
+        for index, writer in enumerate(writers):
+            for dialogue in writer.task.missing(writer.output, writer.tally.data):
+                dialogue.file = dialogue.file * len(writers) + index
+                yield dialogue
+
+    first = writers[0]
+    assignment = Assignment(first.task.limits, first.output.server_model, num_records - num_done, log_stem)
+    with closing(first.task.backend.answer(missing(), assignment)) as finished:
+        for dialogue in finished:
+            dialogue.file, index = divmod(dialogue.file, len(writers))
+            writers[index].take(dialogue)
+            num_done = sum(writer.num_done for writer in writers)
+            if num_done < num_records:
+                advance(_PROGRESS_LABEL, num_done, num_records)

@@ -24,8 +24,9 @@ def follow_folder(file: Path, options: dict[str, Any]) -> dict[str, Any]:
     if old_folder.resolve() == paths.path:
         return options
     moved = options | {"out": str(paths.path)}
-    if isinstance(options.get("data"), list):  # the demo's data is in its run folder
-        moved["data"] = [_move(name, old_folder, paths.path) for name in options["data"]]
+    for key in ("data", "validation_data"):  # the demo's data is in its run folder
+        if isinstance(options.get(key), list):
+            moved[key] = [_move(name, old_folder, paths.path) for name in options[key]]
     return moved
 
 

@@ -10,7 +10,7 @@ from draftline.system.files import check_version, write_json
 
 FORMAT_VERSION = 2
 
-SplitRule = Literal["content", "record"]
+SplitRule = Literal["content", "record", "given"]  # "given" is by --validation-data
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +24,9 @@ class Identity:
     data: str  # the digest of the documents
     target_name: str
     data_names: list[str]
+    validation_data: str | None = None  # the digest of the documents of --validation-data
+    validation_names: list[str] = field(default_factory=list)
+    max_records: int | None = None
     counts: dict[str, Any] = field(default_factory=dict)  # of the data's records and tokens
     split: SplitRule = "record"  # how documents are held out; a run keeps its rule for ever
     out: str | None = None  # as written to config.toml

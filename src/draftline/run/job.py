@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from draftline.config import TrainConfig, to_toml
-from draftline.data.prepare import Prepared
+from draftline.data.held_out import split_as_given
 from draftline.data.split import Split, split_by_content, split_by_record
 from draftline.data.store import Documents
 from draftline.distributed.layout import Layout
@@ -15,7 +15,7 @@ from draftline.errors import InputError
 from draftline.formats.zlab import from_config, to_config
 from draftline.run import checkpoints, exported, extension, outputs, ownership, resume
 from draftline.run.adoption import adopt
-from draftline.run.documents import Announce, gather_documents, repeatable_data
+from draftline.run.documents import Announce, RunData, gather_documents, repeatable_names
 from draftline.run.folder import RunFolder
 from draftline.run.identity import FORMAT_VERSION, Identity, SplitRule, find_identity, write_identity
 from draftline.run.launches import describe_launch
@@ -25,8 +25,6 @@ from draftline.system.hub import repeatable_name
 from draftline.system.progress import log
 from draftline.target.fingerprint import fingerprint
 from draftline.target.source import Source
-
-_SPLITS = {"content": split_by_content, "record": split_by_record}
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,7 @@ class Job:
     layout: Layout
     documents: str  # the store's folder
     split: SplitRule = "content"
+    first_held_out_record: int = 0  # under the rule "given"
     target_fingerprint: str = ""  # on the main rank's node
     sound_checkpoint: int = 0  # the step of one that has just been verified
     launch: dict[str, Any] = field(default_factory=dict)  # its record for run.json
@@ -55,7 +54,7 @@ class Job:
         return self.spec.taps
 
     def split_documents(self, documents: Documents) -> Split:
-        return _SPLITS[self.split](documents)
+        return _split(documents, self.split, self.first_held_out_record)
 
     def to_json(self) -> str:
         return json.dumps(asdict(self) | {"spec": to_config(self.spec)})
@@ -80,6 +79,7 @@ def find_recipe(config: TrainConfig, source: Source, on_gpu: bool) -> tuple[Reci
         return choose_recipe(config, source, on_gpu)
     recipe = Recipe(**earlier.recipe)
     resume.check_options(folder, recipe, config)
+    resume.check_data_options(folder, earlier, config)
     extension.check_length(folder, recipe, config, config.steps or recipe.steps)
     return recipe, from_config(earlier.drafter)
 
@@ -100,20 +100,20 @@ def resolve_job(
         exported.check_replaceable(folder)
     sound_checkpoint = checkpoints.find_newest(folder)
     target_fingerprint = fingerprint(source)
-    split = earlier.split if earlier else "content"
+    split = _choose_split_rule(config, earlier)
 
     earlier_stores = ownership.find_stores(folder)
     try:
-        prepared = gather_documents(config, source, recipe.max_length, folder, None if earlier else announce)
+        run_data = gather_documents(config, source, recipe.max_length, folder, None if earlier else announce)
         if earlier:
-            resume.check_documents(folder, earlier, prepared.digest)
-        documents = Documents(prepared.folder)
+            resume.check_documents(folder, earlier, run_data)
+        documents = Documents(run_data.folder)
         source.check_token(int(documents.all_tokens.max()))
         recipe = fit_documents(recipe, documents, may_shrink=not (earlier or on_gpu or config.token_budget))
         recipe = replace(recipe, batches_per_step=recipe.batches_per_step or layout.num_drafters)
         steps = config.steps or recipe.steps
         if config.epochs or not steps:
-            steps = _count_steps(recipe, documents, split, config.epochs or DEFAULT_EPOCHS)
+            steps = _count_steps(recipe, run_data, split, config.epochs or DEFAULT_EPOCHS)
         if earlier:
             recipe = extension.extend(folder, recipe, config, steps, steps_done=sound_checkpoint)
         else:
@@ -132,18 +132,36 @@ def resolve_job(
         recipe=recipe,
         spec=spec,
         layout=layout,
-        documents=str(prepared.folder),
+        documents=str(run_data.folder),
         split=split,
+        first_held_out_record=run_data.first_held_out_record,
         target_fingerprint=target_fingerprint,
         sound_checkpoint=sound_checkpoint,
         launch=describe_launch(config, layout),
     )
-    _write_down(job, prepared, earlier)
+    _write_down(job, run_data, earlier)
     return job
 
 
-def _count_steps(recipe: Recipe, documents: Documents, split: SplitRule, epochs: float) -> int:
-    training, _ = recipe.schedules(documents, _SPLITS[split](documents))
+def _choose_split_rule(config: TrainConfig, earlier: Identity | None) -> SplitRule:
+    if earlier:
+        return earlier.split
+    if config.validation_data:
+        return "given"
+    return "content"
+
+
+def _split(documents: Documents, rule: SplitRule, first_held_out_record: int) -> Split:
+    if rule == "given":
+        return split_as_given(documents, first_held_out_record)
+    if rule == "record":
+        return split_by_record(documents)
+    return split_by_content(documents)
+
+
+def _count_steps(recipe: Recipe, run_data: RunData, rule: SplitRule, epochs: float) -> int:
+    documents = Documents(run_data.folder)
+    training, _ = recipe.schedules(documents, _split(documents, rule, run_data.first_held_out_record))
     return max(1, math.ceil(training.count_batches(epochs) / recipe.batches_per_step))
 
 
@@ -152,6 +170,9 @@ def _resolve_config(config: TrainConfig, source: Source, recipe: Recipe, layout:
     adapter = None
     if source.adapter is not None:
         adapter = repeatable_name(source.adapter.name)
+    validation_data = None
+    if config.validation_data:
+        validation_data = repeatable_names(config.validation_data)
     options = asdict(recipe)
     del options["extensions"]
     return replace(
@@ -163,13 +184,14 @@ def _resolve_config(config: TrainConfig, source: Source, recipe: Recipe, layout:
         out=str(RunFolder(config.out).path),
         target=repeatable_name(source.name),  # the base, if --target was an adapter
         adapter=adapter,
-        data=repeatable_data(config),
+        data=repeatable_names(config.data),
+        validation_data=validation_data,
         target_ranks=layout.num_targets,
         drafter_ranks=layout.num_drafters,
     )
 
 
-def _write_down(job: Job, prepared: Prepared, earlier: Identity | None) -> None:
+def _write_down(job: Job, run_data: RunData, earlier: Identity | None) -> None:
     """Write run.json and config.toml, and remove the stores of documents that the run does not use."""
     folder = job.folder
     if present := find_identity(folder):
@@ -183,10 +205,13 @@ def _write_down(job: Job, prepared: Prepared, earlier: Identity | None) -> None:
         recipe=asdict(job.recipe),
         drafter=to_config(job.spec),
         target=job.target_fingerprint,
-        data=prepared.digest,
+        data=run_data.data.digest,
         target_name=job.config.target,
         data_names=list(job.config.data),
-        counts=prepared.counts(),
+        validation_data=run_data.validation.digest if run_data.validation else None,
+        validation_names=list(job.config.validation_data or ()),
+        max_records=job.config.max_records,
+        counts=run_data.counts(),
         split=job.split,
         out=job.config.out,
         launches=earlier.launches if earlier else [],
@@ -194,7 +219,7 @@ def _write_down(job: Job, prepared: Prepared, earlier: Identity | None) -> None:
     write_identity(folder, identity)
     _write_config(folder, job.config)
     if not folder.documents.is_symlink():  # behind a link, other stores may be other runs'
-        ownership.remove_stores(folder, keep={prepared.folder})
+        ownership.remove_stores(folder, keep=run_data.stores())
 
 
 def _write_config(folder: RunFolder, config: TrainConfig) -> None:

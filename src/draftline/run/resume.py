@@ -1,12 +1,14 @@
 """The checks that a launch continues the very run that its folder holds."""
 
 from contextlib import suppress
+from typing import NoReturn
 
 from draftline.config import TrainConfig, flag
 from draftline.data import store
 from draftline.drafter.spec import design
 from draftline.errors import InputError
 from draftline.formats.zlab import from_config
+from draftline.run.documents import RunData
 from draftline.run.identity import Identity, read_identity
 from draftline.run.paths import RunPaths
 from draftline.run.recipe import Recipe, given_options
@@ -51,12 +53,28 @@ def check_options(paths: RunPaths, recipe: Recipe, config: TrainConfig) -> None:
         raise refusal(paths, ", ".join(changes))
 
 
-def check_documents(paths: RunPaths, earlier: Identity, digest: str) -> None:
-    """Refuse documents that are not those that the run has trained on."""
-    if digest == earlier.data:
-        return
-    difference = f"--data gives other documents than {', '.join(earlier.data_names)} gave"
-    if _has_sound_store(paths, earlier.data):
+def check_data_options(paths: RunPaths, earlier: Identity, config: TrainConfig) -> None:
+    """Refuse, before any data is read, options that choose other records than the run's did."""
+    if config.max_records != earlier.max_records:
+        was = earlier.max_records or "not given"
+        raise refusal(paths, f"--max-records was {was} and is {config.max_records or 'not given'}")
+    if config.validation_data and not earlier.validation_data:
+        raise refusal(paths, "it was begun without --validation-data")
+    if earlier.validation_data and not config.validation_data:
+        raise refusal(paths, f"it was begun with --validation-data {' '.join(earlier.validation_names)}")
+
+
+def check_documents(paths: RunPaths, earlier: Identity, run_data: RunData) -> None:
+    """Refuse documents that are not those that the run has trained and validated on."""
+    if run_data.data.digest != earlier.data:
+        _refuse_documents(paths, "--data", earlier.data_names, earlier.data)
+    if run_data.validation and run_data.validation.digest != earlier.validation_data:
+        _refuse_documents(paths, "--validation-data", earlier.validation_names, str(earlier.validation_data))
+
+
+def _refuse_documents(paths: RunPaths, data_flag: str, earlier_names: list[str], earlier_digest: str) -> NoReturn:
+    difference = f"{data_flag} gives other documents than {', '.join(earlier_names)} gave"
+    if _has_sound_store(paths, earlier_digest):
         raise refusal(paths, difference)
     # The data may well be the same: a later release can read it by other rules.
     raise InputError(
