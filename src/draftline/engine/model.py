@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-_PACKED_BYTES_PER_WEIGHT = 0.55  # four bits and their scales
+from draftline.engine.lora import ADAPTER_MODEL, ServedAdapter
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +28,13 @@ class ServedModel:
     kv_bytes_per_token: int  # at 16 bits; a sliding window counts as full attention
     state_bytes_per_sequence: int  # of the recurrent layers
     max_positions: int | None
+    quantised_bytes: int | None = None  # of a quantised checkpoint, with its scales and what it leaves at 16 bits
+    adapter: ServedAdapter | None = None
+
+    @property
+    def request_name(self) -> str | None:
+        """The `model` that each request to our own vLLM must have. None if it needs none."""
+        return ADAPTER_MODEL if self.adapter else None
 
     @property
     def has_recurrent_layers(self) -> bool:
@@ -50,14 +57,14 @@ class ServedModel:
 
     def weight_bytes(self, precision: str | None) -> int:
         """The memory that the weights take in an engine. None is the checkpoint's precision, at 16 bits or fewer."""
+        if self.quantisation and self.quantised_bytes:
+            return self.quantised_bytes
         running = self.running_precision(precision)
         if running == "fp32":
             return 4 * self.num_weights
         bytes_per_weight = 2.0
         if running == "fp8":
             bytes_per_weight = 1.0
-        elif self.quantisation:
-            bytes_per_weight = _PACKED_BYTES_PER_WEIGHT
         num_in_layers = self.num_weights - self.num_embedding_weights
         return int(bytes_per_weight * num_in_layers) + 2 * self.num_embedding_weights
 

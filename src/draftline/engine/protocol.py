@@ -16,9 +16,17 @@ EXTRA_SAMPLING = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 def completion_request(
-    prompt: list[int], max_tokens: int, temperature: float, seed: int, stop_tokens: Collection[int]
+    prompt: list[int],
+    max_tokens: int,
+    temperature: float,
+    seed: int,
+    stop_tokens: Collection[int],
+    model: str | None = None,
 ) -> dict[str, Any]:
-    """The body for /v1/completions of a server with one model: token ids in and out, so no template takes part."""
+    """The body for /v1/completions: token ids in and out, so no template takes part.
+
+    `model` is `ServedModel.request_name`. Without it, the server's base model answers.
+    """
     body: dict[str, Any] = {
         "prompt": prompt,
         "max_tokens": max_tokens,
@@ -28,6 +36,8 @@ def completion_request(
         **STANDARD_SAMPLING,
         **EXTRA_SAMPLING,
     }
+    if model:
+        body["model"] = model
     if temperature:  # a seed costs vLLM a generator of its own, which greedy decoding would not use
         body["seed"] = seed
     return body

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from draftline.engine.families import ENGINES, LLAMA_CPP, SGLANG, VLLM, drafting_engines
+from draftline.engine.lora import ServedAdapter
 from draftline.engine.model import ServedModel
 from draftline.engine.speculation import Speculation, with_drafter
 from draftline.engine.vllm_arguments import model_arguments
@@ -17,6 +18,7 @@ MAX_GRAPH_TOKENS = 1024  # vLLM's own 512 would leave more than 32 blocks of 16 
 _MIN_BATCHED_TOKENS = 8192  # vLLM's default on large GPUs; the 2,048 of smaller ones leave little beside the drafts
 _MAX_PLAIN_POSITIONS = 32768  # vLLM refuses to start unless one sequence of the whole context fits its cache
 _COMMENT = "# "
+_MERGED = "MERGED"  # stands for the folder of a target with its adapter merged in
 
 
 def serve_commands(
@@ -27,22 +29,20 @@ def serve_commands(
     *,
     architecture: str = "dflash",
     num_drafts: int | None = None,
+    adapter: str | None = None,
 ) -> dict[str, str]:
     """Every engine's command, by the engine's name. One that cannot draft for `model` gets a shell comment.
 
     Without `model`, the flags that depend on the target are left out. `num_drafts` defaults to the block less its
-    anchor.
+    anchor. `adapter` names the target's adapter where `model` does not. Only vLLM is given one unmerged.
     """
     speculation = with_drafter(str(drafter), architecture, num_drafts or block_size - 1)
-    loading = [target]
-    if model:
-        loading = loading_arguments(replace(model, name=target))
-    limits = limit_arguments(MAX_SEQUENCES, speculation.num_drafts)
-    commands = {
-        VLLM: shlex.join(["vllm", "serve", *loading, *speculation.arguments(), *limits]),
-        SGLANG: _sglang_command(target, speculation, model),
-        LLAMA_CPP: _llama_cpp_commands(target, speculation),
-    }
+    if model and model.adapter:
+        commands = _commands_with_adapter(target, speculation, model, model.adapter)
+    elif adapter:
+        commands = _commands_after_merging(target, adapter, speculation, model)
+    else:
+        commands = _plain_commands(target, speculation, model)
     if model:
         for engine in set(ENGINES) - set(drafting_engines(model.model_type)):
             commands[engine] = f"{_COMMENT}{engine} cannot draft for a {model.model_type} target."
@@ -51,7 +51,14 @@ def serve_commands(
 
 def runnable(commands: dict[str, str]) -> dict[str, str]:
     """Those of `serve_commands` that are worth printing."""
-    return {engine: command for engine, command in commands.items() if not command.startswith(_COMMENT)}
+    return {engine: command for engine, command in commands.items() if not _is_only_comment(command)}
+
+
+def request_note(model: ServedModel | None) -> str:
+    """The shell comment that ends a vLLM command whose requests must name the adapter. Otherwise empty."""
+    if model is None or model.request_name is None:
+        return ""
+    return f'  {_COMMENT}Requests must give "model": "{model.request_name}", or the base answers alone.'
 
 
 def loading_arguments(model: ServedModel, precision: str | None = None, tensor_parallel: int = 1) -> list[str]:
@@ -64,6 +71,8 @@ def loading_arguments(model: ServedModel, precision: str | None = None, tensor_p
     del arguments[start : start + 2]
     if (model.max_positions or 0) > _MAX_PLAIN_POSITIONS:
         arguments += ["--max-model-len", "auto"]
+    if model.adapter and model.adapter.chat_template:
+        arguments += ["--chat-template", model.adapter.chat_template]
     return arguments
 
 
@@ -75,6 +84,49 @@ def limit_arguments(max_sequences: int, num_drafts: int, graph_tokens: int = MAX
         *("--max-num-batched-tokens", str(max_tokens)),
         *("--max-cudagraph-capture-size", str(graph_tokens)),
     ]
+
+
+def _is_only_comment(command: str) -> bool:
+    return all(line.startswith(_COMMENT) for line in command.splitlines())
+
+
+def _plain_commands(target: str, speculation: Speculation, model: ServedModel | None) -> dict[str, str]:
+    return {
+        VLLM: _vllm_command(target, speculation, model),
+        SGLANG: _sglang_command(target, speculation, model),
+        LLAMA_CPP: _llama_cpp_commands(target, speculation),
+    }
+
+
+def _commands_after_merging(
+    target: str, adapter: str, speculation: Speculation, model: ServedModel | None
+) -> dict[str, str]:
+    """The commands for a merged copy of the target, each after a comment that says to make one."""
+    advice = (
+        f"{_COMMENT}First merge the adapter {adapter} into {target} (merge_and_unload in PEFT), and save that with its "
+        f"tokenizer in a folder {_MERGED}."
+    )
+    commands = _plain_commands(_MERGED, speculation, model)
+    return {engine: f"{advice}\n{command}" for engine, command in commands.items()}
+
+
+def _commands_with_adapter(
+    target: str, speculation: Speculation, model: ServedModel, adapter: ServedAdapter
+) -> dict[str, str]:
+    commands = _commands_after_merging(target, adapter.name, speculation, replace(model, adapter=None))
+    if adapter.obstacle:
+        commands[VLLM] = f"{_COMMENT}The adapter {adapter.obstacle}.\n{commands[VLLM]}"
+    else:
+        commands[VLLM] = _vllm_command(target, speculation, model)
+    return commands
+
+
+def _vllm_command(target: str, speculation: Speculation, model: ServedModel | None) -> str:
+    loading = [target]
+    if model:
+        loading = loading_arguments(replace(model, name=target))
+    limits = limit_arguments(MAX_SEQUENCES, speculation.num_drafts)
+    return shlex.join(["vllm", "serve", *loading, *speculation.arguments(), *limits]) + request_note(model)
 
 
 def _sglang_command(target: str, speculation: Speculation, model: ServedModel | None) -> str:
@@ -99,7 +151,7 @@ def _sglang_command(target: str, speculation: Speculation, model: ServedModel | 
 def _llama_cpp_commands(target: str, speculation: Speculation) -> str:
     """Convert both models to GGUF, then serve them. The converter reads only local folders."""
     target_folder = shlex.quote(target)
-    if not Path(target).is_dir():
+    if target != _MERGED and not Path(target).is_dir():
         target_folder = f'"$(hf download --quiet {target_folder})"'
     drafter_folder = shlex.quote(str(speculation.drafter))
     convert = "python convert_hf_to_gguf.py"

@@ -28,7 +28,10 @@ class BatchLimits(NamedTuple):
 
 
 def model_arguments(model: ServedModel, precision: str | None, tensor_parallel: int = 1) -> list[str]:
-    """The arguments after `vllm serve` that load this model as we run it, beginning with its name."""
+    """The arguments after `vllm serve` that load this model as we run it, beginning with its name.
+
+    An adapter is refused if vLLM would not apply it, and is applied only to requests for `model.request_name`.
+    """
     arguments = [model.name]
     if precision:
         arguments += ["--dtype", _DTYPES[precision]]
@@ -38,6 +41,9 @@ def model_arguments(model: ServedModel, precision: str | None, tensor_parallel: 
         arguments.append("--trust-remote-code")
     if model.has_vision_tower:
         arguments.append("--language-model-only")
+    if model.adapter:
+        model.adapter.check(precision)
+        arguments += model.adapter.arguments()
     if tensor_parallel > 1:
         arguments += ["--tensor-parallel-size", str(tensor_parallel)]
     # Otherwise generation_config.json fills in what a request omits, and a penalty changes even greedy text.

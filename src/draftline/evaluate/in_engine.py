@@ -26,7 +26,7 @@ from draftline.evaluate.servers import Servers
 from draftline.evaluate.speeds import choose_best, compare_speed, promising_lengths
 from draftline.formats.reader import read_spec
 from draftline.system.progress import log
-from draftline.target.serving import describe_served_model
+from draftline.target.serving import describe_served_model, fetch_adapter
 from draftline.target.source import Source
 
 _ACCEPTANCE_TOLERANCE = 0.03
@@ -67,11 +67,12 @@ class _Comparison:
 
         self.config = config
         self.sources = [row.source for row in conversations]
+        fetch_adapter(source)
         self.model = describe_served_model(source)
         self.requested = _requested_speculations(config, self.specs)
         max_drafts = max(speculation.num_drafts for speculation in self.requested)
         self.servers = Servers(executable, config, self.model, max_drafts)
-        self.load = Load(config, prompts, source.stop_tokens)
+        self.load = Load(config, prompts, source.stop_tokens, self.model.request_name)
         self.replayer = Replayer(source, self.model, config, prompts)
         self.results: list[_Result] = []
         self.warnings: list[str] = []

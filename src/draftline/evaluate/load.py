@@ -73,8 +73,11 @@ def choose_prompts(num_prompts: int, concurrency: int) -> list[int]:
 class Load:
     """The requests that every server gets."""
 
-    def __init__(self, config: EvalConfig, prompts: list[list[int]], stop_tokens: Collection[int]) -> None:
+    def __init__(
+        self, config: EvalConfig, prompts: list[list[int]], stop_tokens: Collection[int], model: str | None = None
+    ) -> None:
         self.config = config
+        self.model = model  # for requests to name
         self.prompts = prompts
         self.stop_tokens = stop_tokens
         self.concurrencies = list(dict.fromkeys(config.concurrency))
@@ -111,7 +114,9 @@ class Load:
     def _ask(self, client: LoopbackClient, max_tokens: int, index: int) -> Reply:
         config = self.config
         seed = config.seed + index
-        body = completion_request(self.prompts[index], max_tokens, config.temperature, seed, self.stop_tokens)
+        body = completion_request(
+            self.prompts[index], max_tokens, config.temperature, seed, self.stop_tokens, self.model
+        )
         start = time.perf_counter()
         tokens = client.complete(body)
         return Reply(index, tokens, time.perf_counter() - start)

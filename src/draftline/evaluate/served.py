@@ -5,13 +5,16 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import cycle, islice
 from multiprocessing.pool import ThreadPool
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from draftline.config import EvalConfig
 from draftline.data.read.conversations import Conversation
 from draftline.engine.client import Client, Rejected, Unavailable
+from draftline.engine.listing import Listing, find_adapter_model, list_adapter_models
 from draftline.engine.protocol import chat_request
 from draftline.errors import InputError, RunError
+from draftline.system.hub import find_adapter, locate_target
 from draftline.system.progress import advance
 
 # At least this many times the concurrency are sent, so that the end, with fewer under way, counts for little.
@@ -47,10 +50,7 @@ class _Server:
     def __init__(self, client: Client, config: EvalConfig) -> None:
         self.client = client
         self.config = config
-        self.model = config.target
-        listed = list(client.list_models())
-        if listed and config.target not in listed:
-            self.model = listed[0]
+        self.model = _choose_model(client, config)
 
     def ask(self, prompt: Conversation) -> _Reply:
         """Send one request, and only once: waiting to send it again would be measured too."""
@@ -85,6 +85,26 @@ class _Server:
         if not num_tokens:
             raise InputError(f"{self.client.url} counted no tokens in its answers. Check {self.client.flag}.")
         return _Measurement(num_tokens / seconds, replies)
+
+
+def _choose_model(client: Client, config: EvalConfig) -> str:
+    """The adapter's model, or else `--target` if it is listed, or else the first."""
+    listed = client.list_models()
+    remedy = f"If {client.flag} has it merged, give the merged model as --target, without an adapter."
+    if config.adapter:
+        return find_adapter_model(listed, config.adapter, config.target, client.url, remedy)
+    if _is_adapter(config.target, listed):
+        return find_adapter_model(listed, config.target, None, client.url, remedy)
+    if listed and config.target not in listed:
+        return next(iter(listed))
+    return config.target
+
+
+def _is_adapter(target: str, listed: Listing) -> bool:
+    """Whether `--target` is an adapter, by its folder or by the server's list. Nothing is fetched to tell."""
+    if find_adapter(Path(target).expanduser()):
+        return locate_target(target) is None
+    return any(listed[name].get("parent") for name in list_adapter_models(listed, target))
 
 
 def compare_servers(config: EvalConfig, prompts: list[Conversation]) -> list[Served]:

@@ -9,7 +9,7 @@ import torch
 
 from draftline.config import EvalConfig
 from draftline.engine.model import ServedModel
-from draftline.engine.serving import MAX_GRAPH_TOKENS, MAX_SEQUENCES, limit_arguments, loading_arguments
+from draftline.engine.serving import MAX_GRAPH_TOKENS, MAX_SEQUENCES, limit_arguments, loading_arguments, request_note
 from draftline.engine.speculation import Speculation
 from draftline.engine.vllm_arguments import MEMORY_SHARE, gpu_sets, gpus_per_copy
 from draftline.engine.vllm_process import running_vllm
@@ -31,6 +31,7 @@ class Servers:
     def __init__(self, executable: Path, config: EvalConfig, model: ServedModel, max_drafts: int) -> None:
         self.executable = executable
         self.config = config
+        self.model = model
         self.max_drafts = max_drafts
         self.device = describe_device(pick_device(config.device))
         num_gpus = torch.cuda.device_count() if self.device.is_gpu else 0
@@ -44,7 +45,7 @@ class Servers:
         if shutil.which("vllm") == program:
             program = "vllm"
         arguments = self._arguments(speculation, MAX_GRAPH_TOKENS)
-        return shlex.join([program, "serve", *arguments, *self.config.engine_arguments()])
+        return shlex.join([program, "serve", *arguments, *self.config.engine_arguments()]) + request_note(self.model)
 
     def measure(self, speculation: Speculation, load: Load, logs: Path) -> Measurement:
         """Start a server with its log in the folder `logs`, put the load on it, and stop it."""

@@ -17,6 +17,7 @@ from draftline.system.files import free_disk
 from draftline.system.gpus import DeviceSpec
 from draftline.system.hardware import usable
 from draftline.system.progress import log
+from draftline.target.features import can_run_in_fp8
 from draftline.target.source import Source
 
 _CUDA_CONTEXT_BYTES = 700 << 20  # in each process
@@ -203,7 +204,7 @@ class Estimator:
     def _remedies(self, nearest: Estimate) -> list[str]:
         device = self.cluster.device
         remedies = []
-        if self.config.target_precision != "fp8" and "fp8" in device.tflops and self.target.has_fast_path:
+        if self.config.target_precision != "fp8" and "fp8" in device.tflops and can_run_in_fp8(self.source):
             remedies.append("--target-precision fp8")
         if self.target.resident_bytes < device.memory:
             if device.is_gpu and not nearest.layout.num_targets:

@@ -25,6 +25,11 @@ def with_hardware_defaults(config: TrainConfig, source: Source, device: DeviceSp
     _check_device_has("--precision", str(config.precision), device)
     _check_device_has("--target-precision", str(config.target_precision), device)
     if config.target_precision == "fp8" and not can_run_in_fp8(source):
+        if source.adapter is not None and source.quantisation == "fp8":
+            raise InputError(
+                f"--target-precision fp8 would round the adapter {source.adapter.name} away, since {source.name} is "
+                "in FP8 already. Use bf16."
+            )
         raise InputError(
             f"--target-precision fp8 is for dense Llama, Qwen3 and Qwen3.5 models of the usual make, and {source.name} "
             f"({source.text.model_type}) is not one. Use bf16."

@@ -36,7 +36,7 @@ class AnswerBackend(Protocol):
 def choose_backend(config: RegenerateConfig, source: Source, chat: Chat) -> AnswerBackend:
     """The backend that the options ask for."""
     if config.server:
-        return ServerBackend(config, chat)
+        return ServerBackend(config, chat, source)
     if config.engine == "vllm":
         return VllmBackend(config, source, chat)
     builtin = LocalBackend(config, source, chat)

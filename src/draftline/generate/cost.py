@@ -208,7 +208,7 @@ def builtin_cache_room(model: ServedModel, device: DeviceSpec, precision: str | 
 
 
 def _as_loaded(model: ServedModel) -> ServedModel:
-    """transformers unpacks an FP8 checkpoint."""
-    if model.quantisation == "fp8":
+    """transformers unpacks an FP8 or MXFP4 checkpoint."""
+    if model.quantisation in ("fp8", "mxfp4"):
         return replace(model, quantisation=None)
     return model

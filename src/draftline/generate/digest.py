@@ -11,6 +11,8 @@ from typing import Any
 from draftline.config import RegenerateConfig
 from draftline.data.chat.tokens import Chat
 from draftline.data.read.inputs import digest_files
+from draftline.system.hub import ADAPTER_CONFIG, ADAPTER_WEIGHTS, locate_adapter
+from draftline.target.adapter import Adapter
 from draftline.target.fingerprint import fingerprint, format_1_fingerprint
 from draftline.target.source import Source
 
@@ -40,6 +42,8 @@ class JobDigests:
         else:
             # A server's weights cannot be seen, so the target's name has to do. Each row names the server's model.
             self._target = source.folder.resolve().name
+            if source.adapter is not None:
+                self._target += f"-{_digest_adapter(source.adapter)}"
             self._format_1_target = self._target
 
     def current(self, max_new_tokens: int) -> str:
@@ -57,3 +61,10 @@ class JobDigests:
         settings = [max_new_tokens, self._max_length, temperature, config.seed, self._keeps_answers]
         job: list[Any] = [target, self._chat, self._data, columns, settings]
         return hashlib.sha256(json.dumps(job).encode()).hexdigest()[:16]
+
+
+def _digest_adapter(adapter: Adapter) -> str:
+    """An adapter goes by its files, since many folders have names like "checkpoint-500"."""
+    folder = locate_adapter(adapter.name, weights=True)
+    files = [folder / ADAPTER_CONFIG, folder / ADAPTER_WEIGHTS]
+    return str(digest_files([path for path in files if path.is_file()]))

@@ -48,8 +48,11 @@ class Dispatcher:
     A request has no deadline, since it may queue for long. A copy has one: it must finish some answer within --timeout.
     """
 
-    def __init__(self, servers: list[VllmServer], config: RegenerateConfig, chat: Chat, limits: Limits) -> None:
+    def __init__(
+        self, servers: list[VllmServer], config: RegenerateConfig, chat: Chat, limits: Limits, model: str | None = None
+    ) -> None:
         self.config = config
+        self.model = model  # for requests to name
         self.chat = chat
         self.num_tokens = 0  # in the answers so far
         self.limits = _within_engine(limits, servers[0], config.timeout)
@@ -79,7 +82,9 @@ class Dispatcher:
     def _send(self, copy: _Copy, dialogue: Dialogue, attempt: int = 1) -> None:
         max_tokens = self.limits.max_tokens_after(dialogue.prompt)
         seed = dialogue.sampling_seed(self.config.seed)
-        body = completion_request(dialogue.prompt, max_tokens, self.config.temperature, seed, self.chat.stop_tokens)
+        body = completion_request(
+            dialogue.prompt, max_tokens, self.config.temperature, seed, self.chat.stop_tokens, self.model
+        )
         copy.num_under_way += 1
         self._num_under_way += 1
         threading.Thread(target=self._request, args=(copy, dialogue, attempt, body), daemon=True).start()

@@ -12,11 +12,13 @@ from draftline.data.read.conversations import Conversation
 from draftline.data.read.faults import Unusable
 from draftline.data.read.messages import Message, read_messages, says_something
 from draftline.engine.client import Client, Rejected, Unavailable
+from draftline.engine.listing import Listing, find_adapter_model, is_base_of_adapter
 from draftline.engine.protocol import EXTRA_SAMPLING, STANDARD_SAMPLING, chat_request, read_token_ids
 from draftline.errors import InputError, RunError
 from draftline.generate.dialogue import FAILED, REJECTED, Assignment, Dialogue, Limits, ServerModel
 from draftline.generate.threads import map_unordered
 from draftline.system.progress import log
+from draftline.target.source import Source
 
 _ENDPOINT = "/chat/completions"
 _FAILURES_BEFORE_PROBE = 8  # records in a row
@@ -46,9 +48,10 @@ class ServerBackend:
     runs_on_cpu = False
     reads_weights = False
 
-    def __init__(self, config: RegenerateConfig, chat: Chat) -> None:
+    def __init__(self, config: RegenerateConfig, chat: Chat, source: Source) -> None:
         self.config = config
         self.chat = chat
+        self.source = source
 
     def answer(self, dialogues: Iterable[Dialogue], assignment: Assignment) -> Generator[Dialogue, None, None]:
         """Yield the dialogues as they finish, with at most `--concurrency` under way."""
@@ -62,7 +65,7 @@ class ServerBackend:
         if first is None:
             return  # a finished job needs no server
         with closing(Client(config.server, config.timeout)) as client:
-            session = _Session(client, config, self.chat, assignment.limits)
+            session = _Session(client, config, self.source, self.chat, assignment.limits)
             if earlier_model and session.model != earlier_model:
                 raise _other_model(earlier_model, session.model)
             finished = map_unordered(session.finish, chain([first], waiting), config.concurrency)
@@ -104,16 +107,18 @@ def _while_server_is_up(finished: Iterator[Dialogue], session: "_Session") -> It
 class _Session:
     """One job's requests to a server, whose model and limits it looks up first. Many threads share it."""
 
-    def __init__(self, client: Client, config: RegenerateConfig, chat: Chat, limits: Limits) -> None:
+    def __init__(self, client: Client, config: RegenerateConfig, source: Source, chat: Chat, limits: Limits) -> None:
         self.client = client
         self.config = config
         self.chat = chat
         listed = client.list_models()
-        self.model = _choose_model(config, list(listed))
+        self.model = _choose_model(config, source, listed)
         entry = listed.get(self.model.name, {})
+        parent = listed.get(str(entry.get("parent")), {})  # an adapter's entry leaves the length to its base's
+        max_length = entry.get("max_model_len") or parent.get("max_model_len")
         self.limits = limits
-        if type(entry.get("max_model_len")) is int:
-            self.limits = replace(limits, max_length=min(limits.max_length, entry["max_model_len"]))
+        if type(max_length) is int:
+            self.limits = replace(limits, max_length=min(limits.max_length, max_length))
         self._optional_fields = _optional_fields(entry.get("owned_by"))
         # vLLM refuses tools without this unless it has a parser for calls. Others would leave the tools out of the
         # prompt, or keep the model from calling them.
@@ -221,8 +226,18 @@ def _optional_fields(owner: Any) -> list[dict[str, Any]]:
     return [STANDARD_SAMPLING | EXTRA_SAMPLING | extensions, STANDARD_SAMPLING, {}]
 
 
-def _choose_model(config: RegenerateConfig, listed: list[str]) -> ServerModel:
-    """`--server-model`, or else the server's only model, or else `--target`."""
+def _choose_model(config: RegenerateConfig, source: Source, listed: Listing) -> ServerModel:
+    """`--server-model`, or else the adapter's model, or else the server's only model, or else `--target`."""
+    if source.adapter is not None:
+        adapter = source.adapter.name
+        if config.server_model is None:
+            remedy = "If the server has it under another name, or merged, give that name as --server-model."
+            return ServerModel(find_adapter_model(listed, adapter, source.name, str(config.server), remedy))
+        if is_base_of_adapter(listed, config.server_model, adapter):
+            raise InputError(
+                f"--server-model {config.server_model} is the base model, which answers without the adapter "
+                f"{adapter}. Leave --server-model out."
+            )
     if len(listed) != 1:
         return ServerModel(config.server_model or config.target)
     (only_model,) = listed

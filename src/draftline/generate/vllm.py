@@ -7,7 +7,6 @@ import statistics
 import time
 from collections.abc import Generator, Iterable
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
@@ -26,7 +25,7 @@ from draftline.generate.dispatch import Dispatcher
 from draftline.generate.local import LocalBackend
 from draftline.system.hardware import describe_device, pick_device
 from draftline.system.progress import log
-from draftline.target.serving import describe_served_model
+from draftline.target.serving import describe_local_model
 from draftline.target.source import Source
 
 _BATCHES_UNDER_WAY = 2  # so that a whole batch can finish at once, and the next is already queued
@@ -69,7 +68,7 @@ class VllmBackend:
                 log.warning(f"{failure} {self._describe_cost(first, assignment)}")
                 yield from self.fallback.answer(chain(first, waiting), assignment)
                 return
-            dispatcher = Dispatcher(servers, self.config, self.chat, assignment.limits)
+            dispatcher = Dispatcher(servers, self.config, self.chat, assignment.limits, self._model.request_name)
             ready = time.monotonic()
             yield from dispatcher.answer(chain(first, waiting), max_under_way)
             seconds = time.monotonic() - ready
@@ -98,7 +97,7 @@ class VllmBackend:
     @cached_property
     def _model(self) -> ServedModel:
         """The target under its folder's name, so that vLLM reads the very files that the job digest covers."""
-        return replace(describe_served_model(self.source), name=str(self.source.shards[0].parent.absolute()))
+        return describe_local_model(self.source)
 
     @cached_property
     def _tensor_parallel(self) -> int:
@@ -130,6 +129,7 @@ class VllmBackend:
     def _start(self, engines: ExitStack, assignment: Assignment) -> list[VllmServer]:
         """Start the copies, which run until `engines` closes."""
         executable = find_vllm(self.config.vllm)
+        self._check_adapter()
         if executable is None:
             if self.fallback is None:
                 raise InputError(f"--engine vllm was given, but vLLM was not found. {INSTALL_ADVICE}")
@@ -142,6 +142,16 @@ class VllmBackend:
         return engines.enter_context(
             running_vllm(executable, arguments, self._gpu_sets, log_paths, self.config.timeout)
         )
+
+    def _check_adapter(self) -> None:
+        """Refuse an adapter that vLLM would not apply, or leave it to the fallback, which merges it."""
+        adapter = self._model.adapter
+        if adapter is None:
+            return
+        if self.fallback is None:
+            adapter.check(self.config.target_precision)
+        elif reason := adapter.why_not_in_vllm(self.config.target_precision):
+            raise EngineFailed(f"{reason} vLLM can answer once it is merged into its base.")
 
     def _describe_cost(self, sample: list[Dialogue], assignment: Assignment) -> str:
         """What doing without an engine costs, judged by the prompts in `sample`."""

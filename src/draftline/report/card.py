@@ -14,9 +14,10 @@ from draftline.report.speeds import SPEED_HEADER, describe_stored_setting, speed
 def model_card(run: Run) -> str:
     """The text of the README.md beside a run's drafter."""
     config = run.config
-    public_target = None
-    if not Path(config.target).is_absolute():  # a resolved config's folders are absolute
-        public_target = config.target
+    public_target = _public_name(config.target)
+    adapter = None
+    if config.adapter:
+        adapter = _public_name(config.adapter) or "ADAPTER"
     lines = [
         *_heading(run, public_target),
         "",
@@ -31,9 +32,16 @@ def model_card(run: Run) -> str:
         lines += ["", caveat]
     if run.served:
         lines += _served_section(run.served)
-    for engine, commands in commands_for(run, public_target or "TARGET", Path("DRAFTER")).items():
+    for engine, commands in commands_for(run, public_target or "TARGET", Path("DRAFTER"), adapter).items():
         lines += ["", f"## {engine}", "", textwrap.indent(commands, "    ")]
     return "\n".join(lines) + "\n"
+
+
+def _public_name(name: str | None) -> str | None:
+    """`name` if it is a Hugging Face name. A resolved config's folders are absolute."""
+    if name is None or Path(name).is_absolute():
+        return None
+    return name
 
 
 def _heading(run: Run, public_target: str | None) -> list[str]:
@@ -44,6 +52,8 @@ def _heading(run: Run, public_target: str | None) -> list[str]:
     if public_target:
         metadata.append(f"base_model: {json.dumps(public_target)}")
         title += f" for {public_target}"
+        if public_adapter := _public_name(run.config.adapter):
+            title += f" with the adapter {public_adapter}"
     return ["---", *metadata, "---", "", title]
 
 

@@ -50,15 +50,16 @@ def read_run(folder: RunFolder) -> Run:
         validation=_read_validation(folder),
         measured=read_result(folder).get("acceptance_length"),
         served=read_served(folder),
-        served_model=_describe_target(config.target, config.trust_remote_code),
+        served_model=_describe_target(config.target, config.adapter, config.trust_remote_code),
     )
 
 
 @cache  # the report is renewed at every checkpoint
-def _describe_target(target: str, trust_remote_code: bool) -> ServedModel | None:
+def _describe_target(target: str, adapter: str | None, trust_remote_code: bool) -> ServedModel | None:
+    options = TargetOptions(target=target, adapter=adapter, trust_remote_code=trust_remote_code)
     try:
         with LOCK:
-            return describe_served_model(Source.open(TargetOptions(target=target, trust_remote_code=trust_remote_code)))
+            return describe_served_model(Source.open(options))
     except InputError:
         return None
 

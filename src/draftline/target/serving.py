@@ -1,17 +1,23 @@
 """Describe a target for an engine, from its config alone."""
 
+from dataclasses import replace
 from typing import Any
 
 from draftline.engine.model import ServedModel
-from draftline.system.hub import repeatable_name
+from draftline.errors import InputError
+from draftline.system.hub import locate_adapter, repeatable_name
+from draftline.target.served_adapter import describe_served_adapter
+from draftline.target.sizes import stored_sizes
+from draftline.target.skeleton import skeleton
 from draftline.target.source import Source
-from draftline.target.weights import skeleton
+from draftline.target.weights import Weights
 
 _RECURRENT_LAYER_TYPES = ("linear_attention", "mamba")
 _LAYER_TYPES_WITHOUT_KV = (*_RECURRENT_LAYER_TYPES, "conv", "mlp", "moe")
 _TOWERS = ("visual", "vision_tower", "vision_model", "audio_tower")
 _CACHE_ITEM_BYTES = 2
 _STATE_ITEM_BYTES = 4
+_PLAIN_WEIGHT_BYTES = 2
 
 
 def describe_served_model(source: Source) -> ServedModel:
@@ -46,7 +52,38 @@ def describe_served_model(source: Source) -> ServedModel:
         kv_bytes_per_token=num_kv_layers * _kv_width(text, num_heads, num_kv_heads) * _CACHE_ITEM_BYTES,
         state_bytes_per_sequence=num_recurrent_layers * _state_size(text) * _STATE_ITEM_BYTES,
         max_positions=_first(text, "max_position_embeddings"),
+        quantised_bytes=_count_quantised_bytes(source, model),
+        adapter=describe_served_adapter(source),
     )
+
+
+def fetch_adapter(source: Source) -> None:
+    """Download the weights of the target's adapter, and refuse one for another base, which vLLM might not notice."""
+    if source.adapter is None:
+        return
+    if not source.adapter.tensors:
+        raise InputError(f"The adapter {source.adapter.name} holds no tensors. Save it again with PEFT.")
+    if source.quantisation in (None, "fp8"):  # packed weights have other names and shapes
+        Weights(source)
+
+
+def describe_local_model(source: Source) -> ServedModel:
+    """The target and its adapter, downloaded and under their folders' names, so that vLLM reads those very files."""
+    fetch_adapter(source)
+    model = replace(describe_served_model(source), name=str(source.shards[0].parent.absolute()))
+    if source.adapter is None or model.adapter is None:
+        return model
+    folder = locate_adapter(source.adapter.name, weights=True)
+    return replace(model, adapter=replace(model.adapter, name=str(folder.absolute())))
+
+
+def _count_quantised_bytes(source: Source, model: Any) -> int | None:
+    """The language model's weights as they are stored. An engine loads those that are in fp32 at 16 bits."""
+    if source.quantisation is None:
+        return None
+    sizes = stored_sizes(source, model)
+    weights = [weight for name, weight in model.named_parameters() if not _is_in_tower(name)]
+    return int(sum(min(sizes[weight], _PLAIN_WEIGHT_BYTES * weight.numel()) for weight in weights))
 
 
 def _first(config: Any, *names: str) -> Any:
