@@ -155,6 +155,10 @@ def test_the_bill_has_every_stage_and_the_answers_of_both_writers(large, prompts
     assert answers["gpu_hours"] == pytest.approx(2 * answers["hours"], rel=0.01)
     assert features["gpu_hours"] + training["gpu_hours"] == pytest.approx(result["recommended"]["gpu_hours"], rel=0.01)
 
+    assert main([*flags, "--json", "--engine-args=--max-num-seqs 16"]) == 0
+    in_small_batches = json.loads(capsys.readouterr().out)["stages"]["answers"]
+    assert in_small_batches["gpu_hours"] > 2 * answers["gpu_hours"]
+
     assert main([*flags, "--engine=builtin"]) == 0
     printed = capsys.readouterr().out
     assert re.search(rf"Answers \(the built-in writer\) .* {answers['gpu_hours_builtin']:g}\n", printed)

@@ -3,6 +3,7 @@
 `precision` is `--target-precision` throughout: "fp32", "bf16", "fp8", or None for the checkpoint's own.
 """
 
+import argparse
 import math
 import os
 from typing import NamedTuple
@@ -134,3 +135,13 @@ def gpu_sets(num_gpus: int, tensor_parallel: int) -> list[list[str] | None]:
     names = visible_gpus(num_gpus)
     starts = range(0, num_gpus - tensor_parallel + 1, tensor_parallel)
     return [names[start : start + tensor_parallel] for start in starts]
+
+
+def given_max_sequences(engine_arguments: list[str]) -> int | None:
+    """The --max-num-seqs among the user's --engine-args. A bad value is left for vLLM to refuse."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--max-num-seqs", "--max_num_seqs", nargs="?")
+    given, _ = parser.parse_known_args(engine_arguments)
+    if given.max_num_seqs and given.max_num_seqs.isdecimal():
+        return int(given.max_num_seqs)
+    return None

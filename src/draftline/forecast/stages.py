@@ -4,7 +4,7 @@ import math
 
 from draftline.config import TrainConfig
 from draftline.engine.model import ServedModel
-from draftline.engine.vllm_arguments import cache_room, gpus_per_copy
+from draftline.engine.vllm_arguments import cache_room, given_max_sequences, gpus_per_copy
 from draftline.engine.vllm_process import find_vllm
 from draftline.forecast.estimate import Cluster, Estimate
 from draftline.forecast.result import AnswersForecast, StageForecast, Stages, rounded
@@ -58,7 +58,8 @@ def _vllm_seconds(config: TrainConfig, model: ServedModel, cluster: Cluster, wor
     tensor_parallel = gpus_per_copy(model, cluster.device, precision, num_gpus, config.tensor_parallel)
     if cache_room(model, cluster.device, precision, tensor_parallel) <= 0:
         return math.inf
-    return vllm_seconds(work, model, cluster.device, precision, num_gpus, tensor_parallel)
+    max_num_seqs = given_max_sequences(config.engine_arguments())
+    return vllm_seconds(work, model, cluster.device, precision, num_gpus, tensor_parallel, max_num_seqs)
 
 
 def _choose_writer(config: TrainConfig, on_gpu: bool) -> str:

@@ -165,6 +165,7 @@ def vllm_seconds(
     precision: str | None,
     num_gpus: int = 1,
     tensor_parallel: int | None = None,
+    max_num_seqs: int | None = None,
 ) -> float:
     """The wall time of `work` in copies of vLLM on all GPUs, without their start-up."""
     tensor_parallel = gpus_per_copy(model, device, precision, num_gpus, tensor_parallel)
@@ -172,7 +173,7 @@ def vllm_seconds(
     share = work._replace(num_answers=math.ceil(work.num_answers / num_copies))
     num_tokens = work.prompt_tokens + work.answer_tokens
     num_that_fit = sequences_that_fit(model, device, precision, tensor_parallel, num_tokens=num_tokens)
-    max_sequences = min(num_that_fit, offline_batch_limits(device).max_sequences)
+    max_sequences = min(num_that_fit, max_num_seqs or offline_batch_limits(device).max_sequences)
     cost = vllm_cost(model, device, precision, tensor_parallel)
     return cost.answer_seconds(share, max_sequences) + cost.tail_seconds(work)
 

@@ -1,6 +1,5 @@
 """The answer backend that starts copies of vLLM on all GPUs, and stops them when the last answer is in."""
 
-import argparse
 import math
 import resource
 import statistics
@@ -122,7 +121,8 @@ class VllmBackend:
 
     def _max_under_way(self) -> int:
         """How many requests to keep under way over all copies. Raises the limit on open files to suit."""
-        max_sequences = _given_max_sequences(self.config) or self._batch_limits.max_sequences
+        given = vllm_arguments.given_max_sequences(self.config.engine_arguments())
+        max_sequences = given or self._batch_limits.max_sequences
         wanted = min(_MAX_UNDER_WAY, _BATCHES_UNDER_WAY * max_sequences * len(self._gpu_sets))
         return max(1, _allow_open_files(wanted + _SPARE_FILES) - _SPARE_FILES)
 
@@ -177,16 +177,6 @@ class VllmBackend:
 
 def _hours(seconds: float) -> str:
     return f"{max(0.01, seconds / 3600):,.2f} hours"
-
-
-def _given_max_sequences(config: RegenerateConfig) -> int | None:
-    """The --max-num-seqs in --engine-args. A bad value is left for vLLM to refuse."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--max-num-seqs", "--max_num_seqs", nargs="?")
-    given, _ = parser.parse_known_args(config.engine_arguments())
-    if given.max_num_seqs and given.max_num_seqs.isdecimal():
-        return int(given.max_num_seqs)
-    return None
 
 
 def _allow_open_files(wanted: int) -> int:

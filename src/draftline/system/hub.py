@@ -8,7 +8,8 @@ from draftline.errors import InputError
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
-_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py")
+# mask_embedding.pt is fetched so that a drafter that has one can be refused. It is never unpickled.
+_SMALL_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py", "mask_embedding.pt")
 _UNWANTED_FILES = ("*/*", "consolidated*")
 _ADAPTER_FILES = (ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin")
 _MODEL_WEIGHTS = ("model*.safetensors*", "pytorch_model*.bin*")
