@@ -92,7 +92,7 @@ def index_as_new_numpy_allows(monkeypatch):
 
 @pytest.fixture(params=["reference", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
-    """Each way in which an operation can run: as its PyTorch reference, as a kernel in Triton's interpreter, and on a GPU."""
+    """Each way in which an operation can run: as its reference, in Triton's interpreter, and on a GPU."""
     if request.param == "interpreter":
         if backend.triton is None or torch.cuda.is_available():
             pytest.skip("needs Triton and no GPU")

@@ -22,6 +22,7 @@ from draftline.generate.cost import builtin_cache_room
 from draftline.generate.local import LocalBackend
 from draftline.report.card import model_card
 from draftline.report.run import read_run
+from draftline.report.served import find_run_drafters
 from draftline.report.serving import eval_command
 from draftline.run.folder import RunFolder
 from draftline.system.gpus import GPUS
@@ -166,6 +167,8 @@ def test_a_run_prints_its_adapter_and_is_measured_with_it(target, adapter, promp
         assert f"merge the adapter {adapter}" in advice and " MERGED " in command and str(target) not in command
     assert lora_flags(adapter) in trained.report.read_text()
 
+    assert find_run_drafters(EvalConfig(target=adapter, prompts=prompts, **given))
+    assert not find_run_drafters(EvalConfig(target=target, prompts=prompts, **given))
     run = read_run(RunFolder(tmp_path / "run"))
     assert f"--adapter {adapter} " in eval_command(run)
     assert lora_flags("ADAPTER") in model_card(run) and "secret" not in model_card(run)

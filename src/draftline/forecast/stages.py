@@ -37,7 +37,7 @@ def _forecast_answers(
         builtin = builtin_seconds(work, model, device, config.target_precision, num_gpus)
         with_vllm = _vllm_seconds(config, model, cluster, work, num_gpus)
 
-    writer = _choose_writer(config, device.is_gpu)
+    writer = _choose_writer(config, model, device.is_gpu)
     seconds = builtin if writer == "builtin" else with_vllm
     return AnswersForecast(
         gpu_hours=_hours(seconds, num_gpus),
@@ -62,11 +62,13 @@ def _vllm_seconds(config: TrainConfig, model: ServedModel, cluster: Cluster, wor
     return vllm_seconds(work, model, cluster.device, precision, num_gpus, tensor_parallel, max_num_seqs)
 
 
-def _choose_writer(config: TrainConfig, on_gpu: bool) -> str:
+def _choose_writer(config: TrainConfig, model: ServedModel, on_gpu: bool) -> str:
     if config.server:
         return "server"
     if config.engine != "auto":
         return config.engine
+    if model.adapter and model.adapter.why_not_in_vllm(config.target_precision):
+        return "builtin"
     if on_gpu and find_vllm(config.vllm):
         return "vllm"
     return "builtin"

@@ -20,6 +20,7 @@ from draftline.run.identity import find_identity
 from draftline.system.files import json_text
 from draftline.system.hub import repeatable_name
 from draftline.system.progress import log
+from draftline.target.source import Source
 
 FORMAT_VERSION = 1
 
@@ -57,11 +58,19 @@ def find_run_drafters(config: EvalConfig) -> list[RunDrafter]:
         identity = find_identity(folder)
         if identity is None:
             continue
-        if _resolved(identity.target_name) != _resolved(config.target):
-            log.warning(f"{folder.path} was trained for {identity.target_name}, so its report is left as it is.")
+        trained_for = _name_target(identity.target_name, identity.adapter_name)
+        source = Source.open(config)
+        if trained_for != _name_target(source.name, source.adapter.name if source.adapter else None):
+            log.warning(f"{folder.path} was trained for {trained_for}, so its report is left as it is.")
             continue
         found.append(RunDrafter(name, folder, _checksum(folder), bool(config.engine_args)))
     return found
+
+
+def _name_target(base: str, adapter: str | None) -> str:
+    if adapter is None:
+        return _resolved(base)
+    return f"{_resolved(base)} with the adapter {_resolved(adapter)}"
 
 
 def write_served(run_drafter: RunDrafter, result: Evaluation) -> None:

@@ -23,6 +23,7 @@ class Identity:
     target: str  # `fingerprint`, or in format 1 `format_1_fingerprint`
     data: str  # the digest of the documents
     target_name: str
+    adapter_name: str | None = None
     data_names: list[str]
     validation_data: str | None = None  # the digest of the documents of --validation-data
     validation_names: list[str] = field(default_factory=list)

@@ -207,6 +207,7 @@ def _write_down(job: Job, run_data: RunData, earlier: Identity | None) -> None:
         target=job.target_fingerprint,
         data=run_data.data.digest,
         target_name=job.config.target,
+        adapter_name=job.config.adapter,
         data_names=list(job.config.data),
         validation_data=run_data.validation.digest if run_data.validation else None,
         validation_names=list(job.config.validation_data or ()),
