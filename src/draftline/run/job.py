@@ -106,7 +106,7 @@ def resolve_job(
     try:
         run_data = gather_documents(config, source, recipe.max_length, folder, None if earlier else announce)
         if earlier:
-            resume.check_documents(folder, earlier, run_data)
+            resume.check_documents(folder, earlier, run_data.data, run_data.validation)
         documents = Documents(run_data.folder)
         source.check_token(int(documents.all_tokens.max()))
         recipe = fit_documents(recipe, documents, may_shrink=not (earlier or on_gpu or config.token_budget))

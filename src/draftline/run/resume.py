@@ -5,10 +5,10 @@ from typing import NoReturn
 
 from draftline.config import TrainConfig, flag
 from draftline.data import store
+from draftline.data.prepare import Prepared
 from draftline.drafter.spec import design
 from draftline.errors import InputError
 from draftline.formats.zlab import from_config
-from draftline.run.documents import RunData
 from draftline.run.identity import Identity, read_identity
 from draftline.run.paths import RunPaths
 from draftline.run.recipe import Recipe, given_options
@@ -64,11 +64,11 @@ def check_data_options(paths: RunPaths, earlier: Identity, config: TrainConfig) 
         raise refusal(paths, f"it was begun with --validation-data {' '.join(earlier.validation_names)}")
 
 
-def check_documents(paths: RunPaths, earlier: Identity, run_data: RunData) -> None:
+def check_documents(paths: RunPaths, earlier: Identity, data: Prepared, validation: Prepared | None) -> None:
     """Refuse documents that are not those that the run has trained and validated on."""
-    if run_data.data.digest != earlier.data:
+    if data.digest != earlier.data:
         _refuse_documents(paths, "--data", earlier.data_names, earlier.data)
-    if run_data.validation and run_data.validation.digest != earlier.validation_data:
+    if validation and validation.digest != earlier.validation_data:
         _refuse_documents(paths, "--validation-data", earlier.validation_names, str(earlier.validation_data))
 
 
