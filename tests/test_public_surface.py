@@ -31,12 +31,16 @@ SERVED_KEYS = {
 
 # Section to the names that later releases added to it.
 ADDED = {
-    "config": {"EngineOptions"},
+    "config": {"EngineOptions", "ExportConfig"},
     "options of train": ENGINE | SERVER | {"adapter", "extend", "validation_data", "max_records"},
     "options of plan": ENGINE | SERVER | {"adapter", "extend", "validation_data", "max_records"},
     "options of regenerate": ENGINE | {"target_precision", "adapter"},
     "options of eval": ENGINE | {"adapter"},
     "options of inspect": {"adapter"},
+    "commands": {"export"},
+    "api": {"export", "ExportResult"},
+    "options of export": {"drafter", "format", "out", "target", "trust_remote_code", "push", "public"},
+    "keys of ExportResult": {"path", "format", "url", "serve_commands"},
     "keys of Evaluation": SERVED_KEYS,
     "keys of Forecast": {
         *("nearest_options", "served", "stages", "stages.answers", "stages.features", "stages.training"),

@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 from draftline.config import (
     DemoConfig,
     EvalConfig,
+    ExportConfig,
     InspectConfig,
     Options,
     PlanConfig,
@@ -31,6 +32,7 @@ COMMANDS: dict[str, type[Options]] = {
     "inspect": InspectConfig,
     "regenerate": RegenerateConfig,
     "plan": PlanConfig,
+    "export": ExportConfig,
     "demo": DemoConfig,
 }
 
@@ -96,6 +98,9 @@ def _make_parser() -> argparse.ArgumentParser:
     for name, kind in COMMANDS.items():
         command = commands.add_parser(name, help=kind.__doc__, description=kind.__doc__, allow_abbrev=False)
         for declared in sorted(fields(kind), key=_is_required, reverse=True):
+            if kind is ExportConfig and declared.name == "drafter":
+                command.add_argument(declared.name, metavar="DRAFTER_OR_RUN", help=declared.metadata["help"])
+                continue
             command.add_argument(
                 flag(declared.name),
                 help=_help_text(declared).replace("%", "%%"),
@@ -170,6 +175,7 @@ def _import_command(kind: type[Options]) -> _Command:
         return _Command(inspect, lambda inspection: describe_inspection(inspection, sys.stdout))
 
     from draftline import api
+    from draftline.report.export import describe_export
     from draftline.report.forecast import describe_forecast
     from draftline.report.summary import describe_evaluation, describe_regeneration, describe_training
 
@@ -178,6 +184,7 @@ def _import_command(kind: type[Options]) -> _Command:
         EvalConfig: _Command(api.evaluate, describe_evaluation),
         RegenerateConfig: _Command(api.regenerate, describe_regeneration),
         PlanConfig: _Command(api.plan, describe_forecast),
+        ExportConfig: _Command(api.export, describe_export),
         DemoConfig: _Command(api.demo, describe_training),
     }
     return commands[kind]

@@ -249,7 +249,9 @@ class TrainConfig(AnswerOptions):
         "(default: dflash, or that of --init-from)",
         None,
     )
-    init_from: str | None = option("start from this drafter: a folder or a Hugging Face name", None, metavar="DRAFTER")
+    init_from: str | None = option(
+        "start from this drafter or run: a path or a Hugging Face name", None, metavar="DRAFTER"
+    )
 
     optimizer: Literal["muon", "adamw"] | None = option("for the matrices (default: muon)", None)
     loss: Literal["ce", "kl", "lk"] | None = option(
@@ -319,7 +321,7 @@ class EvalConfig(EngineOptions, PromptOptions):
 
     prompts: str = option("prompts in any format that --data takes; a `source` column groups them", metavar="FILE")
     drafter: tuple[str, ...] | None = option(
-        "drafters in the z-lab layout: folders or Hugging Face names", None, metavar="DIR"
+        "drafters or runs: folders, GGUF files or Hugging Face names", None, metavar="DIR"
     )
     engine: Literal["builtin", "vllm"] = option("who decodes: this process, or vLLM servers that it starts", "builtin")
     block_size: tuple[int, ...] | None = option("decode with each of these (default: the drafter's own)", None, least=2)
@@ -349,6 +351,28 @@ class EvalConfig(EngineOptions, PromptOptions):
             raise InputError("--engine vllm starts its own servers. Leave out --server and --baseline-server, or it.")
         if self.block_size and not self.drafter:
             raise InputError("--block-size is for --drafter; a server's is set when it starts. Leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportConfig(Options):
+    """Write a drafter in an engine's format, and upload it if asked."""
+
+    drafter: str = option("a run folder, or a drafter: a folder, a GGUF file or a Hugging Face name")
+    format: Literal["z-lab", "speculators", "gguf"] = option(
+        "z-lab is for vLLM and SGLang, speculators for vLLM, and gguf for llama.cpp"
+    )
+    out: str = option("a new folder, or a new file for gguf; nothing is overwritten", metavar="PATH")
+    target: str | None = option(
+        "a Hugging Face name, a folder or, for gguf, the target's GGUF file (default: the run's)", None, metavar="MODEL"
+    )
+    trust_remote_code: bool = option("run model code that comes with the target", False)
+    push: str | None = option("also upload it, with a model card, to this Hugging Face name", None, metavar="NAME")
+    public: bool = option("with --push, create a public repository and not a private one", False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.public and not self.push:
+            raise InputError("--public is about the upload. Give --push too, or leave it out.")
 
 
 @dataclass(frozen=True, kw_only=True)

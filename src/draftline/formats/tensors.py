@@ -2,12 +2,15 @@
 
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from draftline.drafter.model import Drafter
 from draftline.errors import InputError
+from draftline.system.files import new_folder, write_json
 
 # Our modules within a layer, and the parts that each is stored as. All other parameters are stored under our names.
 _STORED_AS = {
@@ -38,6 +41,20 @@ def stored_tensors(drafter: Drafter) -> dict[str, Tensor]:
         for part, view in zip(parts, views, strict=True):
             stored[f"layers.{layer}.{part}.{weight_or_bias}"] = view
     return stored
+
+
+def dtype_name(drafter: Drafter) -> str:
+    return str(drafter.fc.weight.dtype).removeprefix("torch.")
+
+
+def write_folder(drafter: Drafter, config: dict[str, Any], folder: Path) -> None:
+    """Write model.safetensors and config.json to `folder`."""
+    tensors = {name: view.to("cpu", copy=True) for name, view in stored_tensors(drafter).items()}
+    with new_folder(folder) as staging:
+        save_file(tensors, staging / "model.safetensors", {"format": "pt"})
+        write_json(staging / "config.json", config)
+        # safetensors creates files that only their owner can read, and a server often runs as another user.
+        (staging / "model.safetensors").chmod((staging / "config.json").stat().st_mode)
 
 
 def read_tensors(folder: Path, only: Collection[str] | None = None) -> dict[str, Tensor]:

@@ -8,9 +8,7 @@ from torch import Tensor
 
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import InputError
-from draftline.formats.reader import VOCABULARY_TENSORS, check_fit, load, read_spec
-from draftline.formats.tensors import read_tensors
-from draftline.system.hub import locate
+from draftline.formats.reader import VOCABULARY_TENSORS, check_fit, load, read_spec, read_weights
 from draftline.target.source import Source
 from draftline.target.weights import Weights
 
@@ -43,7 +41,7 @@ def check_borrows_vocabulary(name: str, source: Source) -> None:
 
     A copy of the target's is accepted, and so are the rows of its head that a reduced vocabulary selects.
     """
-    stored = read_tensors(locate(name, "drafter", weights=True), only=VOCABULARY_TENSORS)
+    stored = read_weights(name, only=VOCABULARY_TENSORS)
     if "embed_tokens.weight" not in stored and "lm_head.weight" not in stored:
         return
     target = Weights(source).read_shared(torch.bfloat16)

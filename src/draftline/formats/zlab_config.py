@@ -70,6 +70,12 @@ def to_config(spec: DrafterSpec) -> dict[str, Any]:
     if all(pattern.causal == causal for pattern in spec.patterns):
         config["is_causal"] = causal
         config["dflash_config"]["causal"] = causal
+    # These two come only from other trainers' drafters.
+    if spec.logit_scale != 1:
+        config["logit_scale"] = spec.logit_scale  # vLLM's name
+        config["dflash_config"]["output_multiplier"] = spec.logit_scale
+    if spec.logit_cap:
+        config["dflash_config"]["final_logit_softcapping"] = spec.logit_cap
     spec.architecture.extend_config(config)
     return config
 
