@@ -1,6 +1,7 @@
 """Compile every kernel for a GPU that need not be here, at the flagship's sizes, and launch none.
 
 Triton's interpreter accepts code that its compiler does not. usage: python -m tests.kernels.compile_for CAPABILITY
+With CAPABILITY:HEAD_DIM... it compiles only fp32 attention, and only as far as its need of shared memory is known.
 """
 
 import sys
@@ -14,7 +15,8 @@ from draftline.kernels import adamw, backend, delta, gates, linear, norm, rope, 
 from draftline.kernels.block_attention import Spans
 from draftline.kernels.convolution import convolve, convolve_backward
 
-SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # KiB that one program may have
+SHARED_MEMORY = {75: 64, 80: 163, 89: 99, 90: 227, 100: 227, 120: 99}  # KiB that one program may have
+RUN = triton.JITFunction.run
 
 
 def zeros(*shape, dtype=torch.bfloat16):
@@ -47,22 +49,56 @@ def call_all(fp8):
     attend(zeros(16, 32, 128).requires_grad_(), *zeros(2, 32, 8, 128)).sum().backward()
 
 
-def main(capability):
-    target, room, run = GPUTarget("cuda", capability, 32), SHARED_MEMORY[capability] << 10, triton.JITFunction.run
+def pretend_to_have(capability):
+    """From now on, a launch only compiles for that GPU, checks that the kernel fits, and prints its name."""
+    target = GPUTarget("cuda", capability, 32)
+    room = SHARED_MEMORY[capability] << 10
     driver = SimpleNamespace(
-        get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        get_current_device=lambda: capability, get_current_stream=lambda _: 0, get_current_target=lambda: target
     )
     triton.runtime.driver.set_active(driver)
 
     def compile_only(kernel, *arguments, warmup, **options):
-        assert run(kernel, *arguments, warmup=True, **options).metadata.shared <= room, kernel
+        shared = RUN(kernel, *arguments, warmup=True, **options).metadata.shared
+        assert shared <= room, f"{kernel.__name__} needs {shared} bytes, and capability {capability} has {room}"
         print(kernel.__name__)
 
     triton.JITFunction.run = compile_only
     span_attention._shared_memory = lambda device: room
+    span_attention._tilings.cache_clear()
     backend.DEVICES.add("cpu")
-    call_all(fp8=capability >= 89)
+
+
+def skip_code_generation():
+    """Unrolled fp32 matmuls take LLVM and ptxas most of a minute, and shared memory is allocated before either."""
+    from triton.backends.nvidia import compiler
+
+    def make_ptx(self, source, metadata, *options):
+        metadata["name"] = "unused"
+        return ""
+
+    compiler.llvm.optimize_module = lambda *arguments, **options: None
+    compiler.CUDABackend.make_ptx = make_ptx
+    compiler.CUDABackend.make_cubin = lambda *arguments: b""
+
+
+def call_fp32_attention(head_dim):
+    attend = span_attention.SpanAttention(Spans(*zeros(4, 1, 16, dtype=torch.int32)), 32)
+    attend(zeros(16, 32, head_dim).float().requires_grad_(), *zeros(2, 32, 8, head_dim).float()).sum().backward()
+
+
+def main(arguments):
+    if ":" not in arguments[0]:
+        capability = int(arguments[0])
+        pretend_to_have(capability)
+        call_all(fp8=capability >= 89)
+        return
+    skip_code_generation()
+    for argument in arguments:
+        capability, head_dim = map(int, argument.split(":"))
+        pretend_to_have(capability)
+        call_fp32_attention(head_dim)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(sys.argv[1:])

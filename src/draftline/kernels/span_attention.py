@@ -30,6 +30,7 @@ from draftline.kernels.span_forward import span_attention_forward_kernel
 
 _MAX_PACKED_HEADS = 8
 _LARGE_SHARED_MEMORY = 200_000  # bytes for each multiprocessor: more than an A100 has, less than an H100
+_FP32_TILES = ((32, 32), (16, 16), (16, 8))  # (block_m, block_n); a T4 needs the last for heads of 256
 
 
 class Tiling(NamedTuple):
@@ -59,7 +60,9 @@ def _shared_memory(device: torch.device) -> int:
 def _tilings(device: torch.device, dtype: torch.dtype, head_dim: int) -> Tilings:
     """Choose the launch configurations. They are fixed, so that start-up autotunes nothing."""
     has_large_memory = _shared_memory(device) > _LARGE_SHARED_MEMORY
-    if dtype == torch.float32 or (head_dim > 128 and not has_large_memory):
+    if dtype == torch.float32:
+        return _fp32_tilings(_shared_memory(device), head_dim)
+    if head_dim > 128 and not has_large_memory:
         return Tilings(forward=Tiling(32, 32, 4, 1), grad_q=Tiling(32, 32, 4, 1), grad_kv=Tiling(32, 32, 4, 1))
     if head_dim > 128:
         return Tilings(forward=Tiling(128, 64, 8, 2), grad_q=Tiling(64, 32, 4, 2), grad_kv=Tiling(32, 64, 8, 2))
@@ -68,6 +71,19 @@ def _tilings(device: torch.device, dtype: torch.dtype, head_dim: int) -> Tilings
     if head_dim == 128:
         return Tilings(forward=Tiling(64, 64, 4, 2), grad_q=Tiling(64, 32, 4, 3), grad_kv=Tiling(32, 64, 4, 3))
     return Tilings(forward=Tiling(64, 64, 4, 3), grad_q=Tiling(64, 32, 4, 3), grad_kv=Tiling(64, 64, 4, 3))
+
+
+def _fp32_tilings(shared_memory: int, head_dim: int) -> Tilings:
+    """The largest tiles that fit `shared_memory` bytes, where 0 is the interpreter's lack of a limit.
+
+    The grad_k and grad_v kernel needs the most: a tile each of Q, grad_O, K and V, and one of probabilities.
+    """
+    for block_m, block_n in _FP32_TILES:
+        num_elements = 2 * (block_m + block_n) * head_dim + block_m * block_n
+        if not shared_memory or 4 * num_elements <= shared_memory:
+            break
+    square = Tiling(block_m, block_m, 4, 1)  # the other two sum over keys in a matmul, which takes 16 or more
+    return Tilings(forward=square, grad_q=square, grad_kv=Tiling(block_m, block_n, 4, 1))
 
 
 def _launch(
