@@ -32,8 +32,8 @@ SERVED_KEYS = {
 # Section to the names that later releases added to it.
 ADDED = {
     "config": {"EngineOptions", "ExportConfig"},
-    "options of train": ENGINE | SERVER | {"adapter", "extend", "validation_data", "max_records"},
-    "options of plan": ENGINE | SERVER | {"adapter", "extend", "validation_data", "max_records"},
+    "options of train": ENGINE | SERVER | {"adapter", "extend", "validation_data", "max_records", "features"},
+    "options of plan": ENGINE | SERVER | {"adapter", "extend", "validation_data", "max_records", "features"},
     "options of regenerate": ENGINE | {"target_precision", "adapter"},
     "options of eval": ENGINE | {"adapter"},
     "options of inspect": {"adapter"},

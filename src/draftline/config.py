@@ -268,6 +268,9 @@ class TrainConfig(AnswerOptions):
     target_precision: Literal["fp32", "bf16", "fp8"] | None = option(
         "the target's (default: fp8 for an FP8 checkpoint, fp32 with --precision fp32, otherwise bf16)", None
     )
+    features: Literal["auto", "builtin", "vllm"] = option(
+        "who computes the target's features; auto is vLLM only for a target that draftline cannot run itself", "auto"
+    )
     attention: Literal["triton", "flex", "sdpa"] | None = option(
         "attention kernel (default: triton on a GPU, sdpa on a CPU)", None
     )

@@ -7,7 +7,8 @@ from draftline.data.read.inputs import check_inputs
 from draftline.data.store import Documents
 from draftline.engine.families import serving_warning
 from draftline.forecast.assemble import assemble_forecast
-from draftline.forecast.estimate import Cluster, Estimator
+from draftline.forecast.engines import make_estimator, with_feature_source
+from draftline.forecast.estimate import Cluster
 from draftline.forecast.measure import measure_device
 from draftline.forecast.precision import with_hardware_defaults
 from draftline.forecast.result import Forecast
@@ -35,10 +36,11 @@ def plan(config: PlanConfig) -> Forecast:
     is_measured = gpu_name is None
     check_servable(source, on_gpu and is_measured)
 
-    resolved = with_hardware_defaults(config, source, cluster.device)
+    resolved = with_feature_source(config, source, cluster.device, min(cluster.num_devices, cluster.devices_per_node))
+    resolved = with_hardware_defaults(resolved, source, cluster.device)
     recipe, spec = choose_recipe(resolved, source, on_gpu)
     recipe, workload = _read_data(config, source, recipe, on_gpu)
-    estimator = Estimator(resolved, source, recipe, spec, cluster, workload.batches)
+    estimator = make_estimator(resolved, source, recipe, spec, cluster, workload.batches)
     return assemble_forecast(estimator, workload, is_measured=is_measured, notes=notes)
 
 

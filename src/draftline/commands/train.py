@@ -19,7 +19,8 @@ from draftline.engine.families import serving_warning
 from draftline.engine.serving import serve_commands
 from draftline.errors import InputError
 from draftline.forecast.assemble import assemble_forecast
-from draftline.forecast.estimate import Cluster, Estimator
+from draftline.forecast.engines import make_estimator, ranks_beside_engines, with_feature_source
+from draftline.forecast.estimate import Cluster
 from draftline.forecast.placement import choose_layout
 from draftline.forecast.precision import with_hardware_defaults
 from draftline.forecast.workload import count_workload, tokenised_as_given
@@ -37,6 +38,7 @@ from draftline.run.result import TrainResult, write_result
 from draftline.system.gpus import DeviceSpec
 from draftline.system.hardware import describe_device, pick_device
 from draftline.system.progress import log
+from draftline.target.exported.start import check_exportable
 from draftline.target.features import check_checkpoint, check_servable
 from draftline.target.serving import describe_served_model
 from draftline.target.source import Source
@@ -89,11 +91,28 @@ def _make_plan(config: TrainConfig) -> _Plan:
         check_servable(source, device.is_gpu)
         if warning := serving_warning(source.config.model_type):
             log.warning(warning)
+        config = with_feature_source(config, source, device, torch.cuda.device_count())
         config = with_hardware_defaults(config, source, device)
         recipe, spec = find_recipe(config, source, device.is_gpu)
         cluster = _find_cluster(device)
+        if config.features == "vllm":
+            return _plan_with_engines(config, source, recipe, spec, cluster)
         layout = _forecast_layout(config, source, recipe, spec, cluster)
         check_checkpoint(source)  # last, since it fetches the weights
+    return _Plan(config, source, layout, recipe, spec, cluster)
+
+
+def _plan_with_engines(
+    config: TrainConfig, source: Source, recipe: Recipe, spec: DrafterSpec, cluster: Cluster
+) -> _Plan:
+    """vLLM reads the checkpoint by its own rules. torchrun starts only drafter ranks, and leaves it the other GPUs."""
+    if _is_under_torchrun():
+        config = replace(config, drafter_ranks=config.drafter_ranks or cluster.num_devices)
+        if cluster.device.is_gpu:
+            gpus_per_node = max(cluster.devices_per_node, torch.cuda.device_count())
+            cluster = Cluster(cluster.device, cluster.num_nodes * gpus_per_node, gpus_per_node)
+    layout = ranks_beside_engines(_forecast_layout(config, source, recipe, spec, cluster), cluster)
+    check_exportable(config, source)
     return _Plan(config, source, layout, recipe, spec, cluster)
 
 
@@ -103,7 +122,7 @@ def _forecast_layout(
     """The layout that the forecast recommends. A forecast may refuse the run, but its own failure does not end it."""
     folder = RunFolder(config.out)
     try:
-        estimator = Estimator(config, source, recipe, spec, cluster)
+        estimator = make_estimator(config, source, recipe, spec, cluster)
         layout = choose_layout(estimator)
         if not folder.has_results():
             estimator.check_disk(folder.path)
@@ -161,7 +180,7 @@ def _show_bill(plan: _Plan, as_given: Prepared | None) -> None:
             may_shrink = not (on_gpu or config.token_budget)
             recipe = fit_documents(plan.recipe, Documents(prepared.folder), may_shrink)
             workload = count_workload(config, recipe, prepared, on_gpu)
-            estimator = Estimator(config, plan.source, recipe, plan.spec, plan.cluster, workload.batches)
+            estimator = make_estimator(config, plan.source, recipe, plan.spec, plan.cluster, workload.batches)
             forecast = assemble_forecast(estimator, workload, is_measured=False, notes=[])
     except Exception:  # what is wrong with the data is reported by the stage that needs it
         log.debug("The forecast's traceback:", exc_info=True)

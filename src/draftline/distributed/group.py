@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,8 @@ from torch import Tensor
 from draftline.distributed.watchdog import PeerLost, Watchdog
 from draftline.errors import RunError
 from draftline.system.hardware import synchronize
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -49,6 +52,14 @@ class RankGroup:
         table = torch.zeros(self.size, len(values), dtype=torch.float64)
         table[self.index] = torch.tensor(values, dtype=torch.float64)
         return self.add_up(table)
+
+    def gather_objects(self, own: T) -> list[T]:
+        """Return every rank's object, in the order of `ranks`. This is also a barrier."""
+        objects = [own] * self.size
+        if self.size > 1:
+            with self.waiting():
+                dist.all_gather_object(objects, own, group=self.control)
+        return objects
 
     def add_up(self, tensor: Tensor) -> Tensor:
         """Sum a tensor on the host over all ranks, in place."""

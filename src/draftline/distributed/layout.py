@@ -17,11 +17,12 @@ class WorkItem(NamedTuple):
 class Layout:
     """The roles of a run's ranks: target ranks come first, then drafter ranks.
 
-    Without target ranks the run is colocated: each drafter rank runs its own target.
+    Without target ranks the run is colocated: each drafter rank runs its own target, or asks its node's engines.
     """
 
     num_targets: int
     num_drafters: int
+    engine_gpus: int = 0  # on each node, the GPUs after the ranks' that engines have to themselves
 
     @property
     def size(self) -> int:

@@ -6,6 +6,7 @@
 import argparse
 import math
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from draftline.engine.model import ServedModel
@@ -13,9 +14,9 @@ from draftline.errors import InputError
 from draftline.system.gpus import DeviceSpec
 
 MEMORY_SHARE = 0.9  # for --gpu-memory-utilization; it leaves room for the CUDA contexts of our own processes
+WORKSPACE_SHARE = 0.08  # of a GPU, for activations, logits and CUDA graphs
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp8": "bfloat16"}
-_WORKSPACE_SHARE = 0.08  # of a GPU, for activations, logits and CUDA graphs
 _MIN_CACHE_SHARE = 0.15  # of a copy's GPUs; with less, too few sequences run at a time
 _LARGE_GPU_BYTES = 70 << 30
 _BLOCK_TOKENS = 16
@@ -60,7 +61,7 @@ def offline_batch_limits(device: DeviceSpec) -> BatchLimits:
 
 def cache_room(model: ServedModel, device: DeviceSpec, precision: str | None, tensor_parallel: int = 1) -> int:
     """About how many bytes one copy has for keys, values and recurrent state. Negative if the weights do not fit."""
-    usable = (MEMORY_SHARE - _WORKSPACE_SHARE) * device.memory * tensor_parallel
+    usable = (MEMORY_SHARE - WORKSPACE_SHARE) * device.memory * tensor_parallel
     return int(usable) - model.weight_bytes(precision)
 
 
@@ -99,19 +100,28 @@ def gpus_per_copy(
     model: ServedModel, device: DeviceSpec, precision: str | None, num_gpus: int, given: int | None = None
 ) -> int:
     """`given`, which is --tensor-parallel, or else the fewest GPUs that leave a useful cache, or else the most."""
-    allowed = [count for count in range(1, max(1, num_gpus) + 1) if _can_split(model, count)]
     if given is None:
-        powers_of_two = [count for count in allowed if count.bit_count() == 1]  # these divide the other widths too
-        for count in powers_of_two:
+        counts = usual_splits(model, num_gpus)
+        for count in counts:
             if cache_room(model, device, precision, count) >= _MIN_CACHE_SHARE * count * device.memory:
                 return count
-        return powers_of_two[-1]
+        return counts[-1]
+    allowed = _possible_splits(model, num_gpus)
     if given not in allowed:
         raise InputError(
             f"--tensor-parallel {given} cannot be used with {num_gpus} GPUs and the {model.num_heads} heads "
             f"({model.num_kv_heads} for keys and values) of {model.name}. Choose from {', '.join(map(str, allowed))}."
         )
     return given
+
+
+def usual_splits(model: ServedModel, num_gpus: int) -> list[int]:
+    """The sizes of a copy that we choose from, ascending: powers of two, since these divide the other widths too."""
+    return [count for count in _possible_splits(model, num_gpus) if count.bit_count() == 1]
+
+
+def _possible_splits(model: ServedModel, num_gpus: int) -> list[int]:
+    return [count for count in range(1, max(1, num_gpus) + 1) if _can_split(model, count)]
 
 
 def _can_split(model: ServedModel, num_gpus: int) -> bool:
@@ -130,11 +140,15 @@ def visible_gpus(num_gpus: int) -> list[str]:
 
 def gpu_sets(num_gpus: int, tensor_parallel: int) -> list[list[str] | None]:
     """The GPUs of each copy, for `running_vllm`. Without a GPU, there is one copy, which takes what it finds."""
-    if not num_gpus:
+    return divide_gpus(visible_gpus(num_gpus), tensor_parallel)
+
+
+def divide_gpus(names: Sequence[str], tensor_parallel: int) -> list[list[str] | None]:
+    """`gpu_sets` for only these GPUs. Those that do not make a whole copy stay idle."""
+    if not names:
         return [None]
-    names = visible_gpus(num_gpus)
-    starts = range(0, num_gpus - tensor_parallel + 1, tensor_parallel)
-    return [names[start : start + tensor_parallel] for start in starts]
+    starts = range(0, len(names) - tensor_parallel + 1, tensor_parallel)
+    return [list(names[start : start + tensor_parallel]) for start in starts]
 
 
 def given_max_sequences(engine_arguments: list[str]) -> int | None:

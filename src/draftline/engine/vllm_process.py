@@ -8,8 +8,9 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
@@ -23,6 +24,7 @@ INSTALL_ADVICE = "Install it with `pip install '.[vllm]'`, or name its executabl
 
 _TASK = "Starting vLLM"
 _SECONDS_TO_EXIT = 5  # after SIGTERM; nothing of ours is lost by killing it
+_SECONDS_TO_EXPLAIN = 8  # a server whose engine has died logs the cause, and exits within about 5 s
 _START_UP_FACTOR = 3  # compiling is silent, and may take this many timeouts
 _LOG_TAIL_BYTES = 1 << 20
 _ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "PYTHONUNBUFFERED": "1"}
@@ -48,28 +50,27 @@ def find_vllm(given: str | None) -> Path | None:
     return Path(found).absolute()
 
 
-class VllmServer:
-    """One `vllm serve` process with its children."""
+@dataclass(eq=False)
+class VllmEndpoint:
+    """A running server, as any process of this machine can know it."""
 
-    def __init__(self, executable: Path, arguments: Sequence[str], gpus: Sequence[str] | None, log_path: Path) -> None:
-        """Start it on the GPUs of these CUDA_VISIBLE_DEVICES names, or on all. `arguments` are those after `serve`."""
-        port = _free_port()
-        self.url = f"http://127.0.0.1:{port}"
-        self.key = secrets.token_hex(16)  # other users of this machine can reach loopback too
-        self.log_path = log_path
-        command = [str(executable), "serve", *arguments, "--host", "127.0.0.1", "--port", str(port)]
-        try:
-            log_path.parent.mkdir(parents=True, exist_ok=True)
-            with log_path.open("ab", buffering=0) as output:
-                output.write(os.fsencode(f"$ {shlex.join(command)}\n"))
-                self._log_start = output.tell()
-                self._group = ProcessGroup(command, _environment(executable, gpus, self.key), output)
-        except OSError as error:
-            raise EngineFailed(f"Cannot start {executable}: {error}.") from error
+    url: str
+    key: str = field(repr=False)
+    log_path: Path
+    log_start: int  # where this launch's output begins in the log
+
+    @property
+    def exit_status(self) -> int | None:
+        """None while it runs, and always in a process that did not start it."""
+        return None
 
     @property
     def has_exited(self) -> bool:
-        return self._group.process.poll() is not None
+        return self.exit_status is not None
+
+    def detached(self) -> "VllmEndpoint":
+        """What can be sent to another process of this machine, for it to use the server too."""
+        return VllmEndpoint(self.url, self.key, self.log_path, self.log_start)
 
     def is_healthy(self) -> bool:
         """Whether it answers, and its engine is alive. Nothing answers before the weights are loaded and compiled."""
@@ -81,19 +82,57 @@ class VllmServer:
     def read_log(self) -> str:
         """Return the end of what this process has written."""
         with self.log_path.open("rb") as file:
-            file.seek(max(self._log_start, file.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+            file.seek(max(self.log_start, file.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
             return file.read().decode(errors="replace")
 
     def failure(self, what: str) -> EngineFailed:
         """Make the error for "vLLM `what`", with the cause that its log or its exit status shows."""
         text = self.read_log()
-        status = self._group.process.poll()
+        status = self.exit_status
         cause = vllm_log.root_cause(text)
         if status is not None and status < 0:
             cause = f"it was killed by {signal.Signals(-status).name}"
         elif cause is None:
             cause = f"its last line is {vllm_log.last_line(text)!r}"
         return EngineFailed(f"vLLM {what}: {cause.rstrip('.')}. Its log is {self.log_path}.")
+
+    def death(self, what: str) -> EngineFailed:
+        """`failure` for a server that has stopped answering, once it has had time to say why."""
+        deadline = time.monotonic() + _SECONDS_TO_EXPLAIN
+        while not self.has_exited and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return self.failure(what)
+
+
+class VllmServer(VllmEndpoint):
+    """One `vllm serve` process with its children."""
+
+    def __init__(
+        self,
+        executable: Path,
+        arguments: Sequence[str],
+        gpus: Sequence[str] | None,
+        log_path: Path,
+        variables: Mapping[str, str] | None = None,
+    ) -> None:
+        """Start it on the GPUs of these CUDA_VISIBLE_DEVICES names, or on all. `arguments` are those after `serve`."""
+        port = _free_port()
+        key = secrets.token_hex(16)  # other users of this machine can reach loopback too
+        command = [str(executable), "serve", *arguments, "--host", "127.0.0.1", "--port", str(port)]
+        environment = _environment(executable, gpus, key)
+        environment.update(variables or {})
+        try:
+            log_path.parent.mkdir(parents=True, exist_ok=True)
+            with log_path.open("ab", buffering=0) as output:
+                output.write(os.fsencode(f"$ {shlex.join(command)}\n"))
+                super().__init__(f"http://127.0.0.1:{port}", key, log_path, log_start=output.tell())
+                self._group = ProcessGroup(command, environment, output)
+        except OSError as error:
+            raise EngineFailed(f"Cannot start {executable}: {error}.") from error
+
+    @property
+    def exit_status(self) -> int | None:
+        return self._group.process.poll()
 
     def terminate(self) -> None:
         """Ask it to end, without waiting."""
@@ -111,13 +150,17 @@ def running_vllm(
     gpu_sets: Sequence[Sequence[str] | None],
     log_paths: Sequence[Path],
     timeout: float,
+    variables: Mapping[str, str] | None = None,
 ) -> Iterator[list[VllmServer]]:
-    """Run a copy of the server on each set of GPUs. They are ready within the block, and gone after it."""
+    """Run a copy of the server on each set of GPUs. They are ready within the block, and gone after it.
+
+    `variables` are added to their environment.
+    """
     servers: list[VllmServer] = []
     with ExitStack() as stack:
         try:
             for gpus, log_path in zip(gpu_sets, log_paths, strict=True):
-                servers.append(VllmServer(executable, arguments, gpus, log_path))
+                servers.append(VllmServer(executable, arguments, gpus, log_path, variables))
                 stack.callback(servers[-1].stop)
             _wait_until_ready(servers, _START_UP_FACTOR * timeout)
             yield servers

@@ -45,6 +45,7 @@ def assemble_forecast(estimator: Estimator, workload: Workload, *, is_measured: 
 
     model = describe_served_model(estimator.source)
     priced = best or min(allowed, key=lambda estimate: estimate.load)
+    notes += estimator.notes(priced.layout)
     steps = _count_steps(config, workload, priced)
     return Forecast(
         card=device.name,

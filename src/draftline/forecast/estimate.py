@@ -34,6 +34,10 @@ class Cluster(NamedTuple):
     devices_per_node: int
     network: float = 50e9  # bytes a second in and out of a node
 
+    @property
+    def num_nodes(self) -> int:
+        return math.ceil(self.num_devices / self.devices_per_node)
+
 
 class BatchStats(NamedTuple):
     """What the data makes of a batch, on average."""
@@ -65,7 +69,9 @@ class Estimate:
 
 
 class Estimator:
-    """Estimates the layouts of one run on one cluster."""
+    """Estimates the layouts of one run on one cluster. forecast/engines.py has that for features from vLLM."""
+
+    target_name = "a target rank"
 
     def __init__(
         self,
@@ -132,7 +138,7 @@ class Estimator:
 
     def _step_seconds(self, layout: Layout, num_batches: int, drafter_seconds: float) -> float:
         """Nothing is hidden behind a transfer: ranks wait for features, gradients and weights."""
-        target_seconds = self._target_seconds()
+        target_seconds = self._target_seconds(layout)
         batches_per_drafter = math.ceil(num_batches / layout.num_drafters)
         update_seconds = self._update_seconds(layout)
         if not layout.num_targets:
@@ -141,14 +147,15 @@ class Estimator:
         drafters_busy = batches_per_drafter * drafter_seconds + update_seconds
         return max(targets_busy, drafters_busy) + self._feature_transfer_seconds(layout, num_batches)
 
-    def _target_seconds(self) -> float:
+    def _target_seconds(self, layout: Layout) -> float:
+        """The time that one device takes for the features of a batch."""
         return self.target.batch_seconds(self.shape.token_budget, self.batches.context)
 
     def _feature_share(self, layout: Layout, num_batches: int, step_seconds: float) -> float:
         """A rank of the target's own counts in full, also while it waits."""
         if layout.num_targets:
             return layout.num_targets / layout.size
-        return math.ceil(num_batches / layout.num_drafters) * self._target_seconds() / step_seconds
+        return math.ceil(num_batches / layout.num_drafters) * self._target_seconds(layout) / step_seconds
 
     def _update_seconds(self, layout: Layout) -> float:
         """The optimizer's update, with the exchange of gradients and weights."""
@@ -156,11 +163,15 @@ class Estimator:
         if layout.num_drafters == 1:
             return seconds
         link = self.cluster.device.link
-        first_node = layout.main_rank // self.cluster.devices_per_node
-        last_node = (layout.size - 1) // self.cluster.devices_per_node
-        if first_node != last_node:
+        if self._spans_nodes(layout):
             link = min(link, self.cluster.network)
         return seconds + self.drafter.exchanged_bytes / link
+
+    def _spans_nodes(self, layout: Layout) -> bool:
+        """Whether the drafter ranks are on several nodes."""
+        first_node = layout.main_rank // self.cluster.devices_per_node
+        last_node = (layout.size - 1) // self.cluster.devices_per_node
+        return first_node != last_node
 
     def _feature_transfer_seconds(self, layout: Layout, num_batches: int) -> float:
         """The role with fewer ranks has fewer links to move the features through."""
@@ -183,13 +194,17 @@ class Estimator:
         num_drafters = config.drafter_ranks or max(1, self.cluster.num_devices - num_targets)
         return [self.estimate(Layout(num_targets, num_drafters))]
 
+    def notes(self, layout: Layout) -> list[str]:
+        """What the user should know of a layout besides its figures."""
+        return []
+
     def shortfall(self, estimates: list[Estimate], options_that_fit: list[str]) -> str:
         """Say what is missing, and what to try, when none of the estimates fits."""
         nearest = min(estimates, key=lambda estimate: estimate.load)
         if not nearest.layout.num_targets:
             role = "the target and the drafter together"
         elif nearest.target_bytes > nearest.drafter_bytes:
-            role = "a target rank"
+            role = self.target_name
         else:
             role = "a drafter rank"
         needed_gib = max(nearest.target_bytes, nearest.drafter_bytes) / _GIB
@@ -211,7 +226,7 @@ class Estimator:
                 remedies.append("GPUs of the target's own (--target-ranks)")
             remedies.append("lower --layers or --token-budget")
         if device.is_gpu:
-            remedies.append("a device with more memory")
+            remedies += ["--features vllm on several GPUs", "a device with more memory"]
         else:
             remedies.append("fewer ranks, or more memory")
         return remedies

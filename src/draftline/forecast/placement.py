@@ -7,6 +7,7 @@ from typing import Any
 from draftline.config import flag
 from draftline.distributed.layout import Layout
 from draftline.errors import InputError
+from draftline.forecast.engines import make_estimator
 from draftline.forecast.estimate import Estimator, recommend
 from draftline.forecast.precision import with_hardware_defaults
 from draftline.run.recipe import choose_recipe
@@ -70,7 +71,7 @@ def _try_options(estimator: Estimator, options: dict[str, Any]) -> list[str]:
     except InputError:  # the GPU has no FP8, say, or the initial checkpoint fixes the depth
         return []
     batches = estimator.batches._replace(longest_document=min(estimator.batches.longest_document, recipe.max_length))
-    best = recommend(Estimator(config, source, recipe, spec, cluster, batches).candidates())
+    best = recommend(make_estimator(config, source, recipe, spec, cluster, batches).candidates())
     if best is None:
         return []
     if "target_ranks" in options:

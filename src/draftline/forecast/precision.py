@@ -24,7 +24,7 @@ def with_hardware_defaults(config: TrainConfig, source: Source, device: DeviceSp
 
     _check_device_has("--precision", str(config.precision), device)
     _check_device_has("--target-precision", str(config.target_precision), device)
-    if config.target_precision == "fp8" and not can_run_in_fp8(source):
+    if config.target_precision == "fp8" and not _has_fp8(config, source):
         if source.adapter is not None and source.quantisation == "fp8":
             raise InputError(
                 f"--target-precision fp8 would round the adapter {source.adapter.name} away, since {source.name} is "
@@ -44,9 +44,16 @@ def with_hardware_defaults(config: TrainConfig, source: Source, device: DeviceSp
 def _with_default_target_precision(config: TrainConfig, source: Source, device: DeviceSpec) -> TrainConfig:
     if config.precision == "fp32":
         return replace(config, target_precision="fp32")
-    if source.quantisation == "fp8" and "fp8" in device.tflops and can_run_in_fp8(source):
+    if source.quantisation == "fp8" and "fp8" in device.tflops and _has_fp8(config, source):
         return replace(config, target_precision="fp8")
     return replace(config, target_precision="bf16")
+
+
+def _has_fp8(config: TrainConfig, source: Source) -> bool:
+    """Whether the feature source can run this target's matmuls in FP8. vLLM keeps another scheme as it is."""
+    if config.features == "vllm":
+        return source.quantisation in (None, "fp8")
+    return can_run_in_fp8(source)
 
 
 def _has_triton(device: DeviceSpec) -> bool:

@@ -2,6 +2,8 @@
 
 To add a source, write a class with `write_features` and a function that loads and checks it, as fast/load.py and
 hf/load.py do. Then describe it in `choose_backend`. Nothing else asks which source it has.
+
+vLLM (exported/) is chosen by --features instead, since it takes GPUs and processes of its own: see train/engines.py.
 """
 
 import re
@@ -78,7 +80,7 @@ def why_not_builtin(source: Source) -> str | None:
 def check_checkpoint(source: Source) -> None:
     """Refuse weights that would be read wrongly, without loading them. Call it before anything is written."""
     if reason := why_not_builtin(source):
-        raise InputError(f"{reason} {USE_PLAIN_OR_FP8}")
+        raise InputError(f"{reason} {USE_PLAIN_OR_FP8} On a GPU, --features vllm has vLLM run it as it is.")
     choose_backend(source).check(source)
 
 

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -111,7 +112,7 @@ def _agree_on_layout(store: dist.Store, own_choice: Layout) -> Layout:
     """Return the layout of the first rank to propose one. Ranks on different GPUs may have chosen differently."""
     world_size = own_choice.size
     num_targets = int(store.compare_set(f"targets/{world_size}", "", str(own_choice.num_targets)))
-    return Layout(num_targets, world_size - num_targets)
+    return replace(own_choice, num_targets=num_targets, num_drafters=world_size - num_targets)
 
 
 def _run_torchrun_rank(

@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -27,9 +27,11 @@ from draftline.system.hardware import DTYPES, pick_device
 from draftline.system.progress import log
 from draftline.target.features import FeatureSource, load_target
 from draftline.target.preflight import probe_batch
+from draftline.target.request import LoadRequest
 from draftline.target.source import Source
 from draftline.target.weights import SharedWeights, Weights
 from draftline.train.best import BestDrafter
+from draftline.train.engines import features_from_vllm
 from draftline.train.loop import Listener, Loop
 from draftline.train.nodes import check_same_target
 from draftline.train.optimizer import Optimizer
@@ -52,7 +54,8 @@ def play_role(job: Job, network: Network, listen: Listener) -> None:
     if network.rank < job.layout.num_targets:
         role.serve_features()
     else:
-        role.train_drafter(listen)
+        with role.engines:
+            role.train_drafter(listen)
 
 
 def _agree_on_start(job: Job, network: Network) -> Start:
@@ -74,6 +77,7 @@ class _Role:
         self.source = source
         self.start = start
         self.stop = StopRequest()
+        self.engines = ExitStack()  # holds whatever the feature source has started
         self.device = pick_device(job.config.device)
         self.dtype = DTYPES[str(job.config.precision)]
         self.is_main_rank = network.rank == job.layout.main_rank
@@ -114,6 +118,10 @@ class _Role:
         precision = str(self.job.config.target_precision)
         probe = probe_batch(self.documents)
         report_loss = self.network.rank == 0
+        if self.job.config.features == "vllm":
+            request = LoadRequest(self.source, self.job.taps, self.device, precision, probe, report_loss)
+            features = features_from_vllm(self.job, self.network, request, self.stream, self.start)
+            return self.engines.enter_context(features)
         return load_target(self.source, self.job.taps, self.device, precision, probe, report_loss=report_loss)
 
     def _make_feed(self) -> Feed:

@@ -6,10 +6,11 @@ from draftline.data.store import Documents
 from draftline.evaluate.decode import Answer, Sampler, decode
 from draftline.evaluate.figures import acceptance_length
 from draftline.evaluate.local import decoding_precision
+from draftline.forecast.engines import why_not_decodable
 from draftline.formats import zlab
 from draftline.kernels.compiling import LOCK
 from draftline.run.job import Job
-from draftline.system.hardware import DTYPES, pick_device
+from draftline.system.hardware import DTYPES, describe_device, pick_device
 from draftline.system.progress import advance, log
 from draftline.target.hf.model import load_model
 from draftline.target.source import Source
@@ -25,6 +26,9 @@ def score(job: Job, source: Source) -> float | None:
     """
     documents = Documents(Path(job.documents))
     device = pick_device(job.config.device)
+    if job.config.features == "vllm" and (reason := why_not_decodable(source, describe_device(device))):
+        log.info(f"{reason} To measure the drafter, run `draftline eval --engine vllm`.")
+        return None
     training, numbers = job.split_documents(documents)
     if not len(numbers):
         log.warning("Nothing could be held out, so the acceptance length is that on prompts that were trained on.")
