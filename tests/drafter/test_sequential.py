@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers import AutoModelForCausalLM
 
 from draftline.drafter.arch.correlator import CorrelatorSizes
 from draftline.drafter.arch.dspark import DSpark
@@ -17,7 +18,9 @@ from draftline.drafter.objective import LossOptions
 from draftline.drafter.spec import AttentionPattern
 from draftline.errors import InputError
 from draftline.evaluate.decode import Proposer, Sampler, check_block_size
+from draftline.evaluate.replay import replay
 from draftline.formats import zlab
+from draftline.target.hf.reader import Reader
 from tests.drafter.variants import DSPARK, DSPARK_ON_DFLASH, lilicorr
 from tests.helpers import CPU, error, make_batch, make_drafter, make_spec, make_step, make_tables
 from tests.kernels.test_head import reference_losses
@@ -153,10 +156,10 @@ def obvious(spec, batch, options, features):
 )
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_loss_and_gradients(architecture, options, kind):
-    """Two thirds of the vocabulary are LiLiCorr's candidates, and the first anchor has no context."""
+    """Two thirds of the vocabulary are LiLiCorr's candidates, and each document's first anchor has no context."""
     spec = make_spec(architecture=architecture, vocab_size=24, mask_token=23)
-    supervised = BATCH.supervised | (np.arange(64) < 10)
-    batch = replace(BATCH, tokens=BATCH.tokens % 24, supervised=supervised, anchors=np.append(0, BATCH.anchors))
+    supervised, anchors = np.arange(64) < 61, np.union1d([0, 30, 37], BATCH.anchors[::2])
+    batch = replace(BATCH, tokens=BATCH.tokens % 24, supervised=supervised, anchors=anchors)
     step, gradients = make_step(spec, torch.device(kind), loss=options)
     step.run(batch)
     loss, wanted = obvious(spec, batch, options, step.features.cpu())
@@ -218,6 +221,17 @@ def test_training_accepts_the_drafts_of_the_decoder_and_no_others(architecture):
         if num_right < len(drafts.tokens):
             batch.tokens[anchor + 1 + num_right] = drafts.logits[num_right].topk(2).indices[1]
         assert step.validate(batch).tolist() == [num_right]
+
+
+@pytest.mark.parametrize("architecture", [DSPARK, lilicorr(4)])
+@torch.no_grad()
+def test_replaying_an_answer_accepts_the_drafts_of_the_decoder(architecture, target):
+    model, drafter = AutoModelForCausalLM.from_pretrained(target), make_dependent_drafter(architecture)
+    for prompt in torch.randint(256, (6, 9)).tolist():
+        proposer = Proposer(drafter, model.get_input_embeddings().weight)
+        proposer.extend(Reader(model, drafter.spec.taps).read(prompt, 1)[1])
+        drafts = proposer.propose(7, 4, model.get_output_embeddings().weight, Sampler()).tokens
+        assert replay(model, drafter, prompt, [7, *drafts, 0], len(drafts)).rounds == [len(drafts) + 1]
 
 
 def test_lilicorr_computes_whole_blocks_only():
