@@ -163,7 +163,7 @@ class TestPreflightFindsPlantedFaults:
             save_file(stored | {keys: stored[values], values: stored[keys]}, path)
 
         check_export(make_drafter(make_spec()), tmp_path / "scratch")
-        monkeypatch.setattr(zlab, "save_file", swapping)
+        monkeypatch.setattr("draftline.formats.tensors.save_file", swapping)
         with pytest.raises(PreflightError, match=r"export reloads.*output differs"):
             check_export(make_drafter(make_spec()), tmp_path / "scratch")
         assert not list(tmp_path.iterdir())
