@@ -21,6 +21,7 @@ from tests import tiny
 from tests.formats.stand_in_hub import Hub, Repository, use_hub
 from tests.helpers import CPU, make_drafter, make_spec
 from tests.run.runs import Command, contents, plant
+from tests.target.checkpoints import adapter_and_merged_copy
 
 NAME = "someone/drafter"
 
@@ -161,6 +162,19 @@ def test_a_push_is_private_and_holds_only_the_export_and_its_card(run, target, d
         assert set(repository.files) == {"config.json", "model.safetensors", "README.md"}
         assert f'"model": "{NAME}"' in card
         assert_is_drafter_of(NAME, run)
+
+
+@pytest.mark.parametrize("format", ["speculators", "gguf"])
+def test_the_commands_name_a_runs_adapter_and_the_card_hides_its_path(run, target, hub, tmp_path, capsys, format):
+    adapter, _ = adapter_and_merged_copy(target, tmp_path)
+    tuned = shutil.copytree(run, tmp_path / "run")
+    with (tuned / "config.toml").open("a") as config:
+        config.write(f'adapter = "{adapter}"\n')
+    assert export(tuned, format, tmp_path / "out", "--push", NAME) == 0
+    assert str(adapter) in capsys.readouterr().out
+    card = hub.repositories[NAME].files["README.md"].decode()
+    assert "adapter ADAPTER" in card
+    assert tmp_path.name not in card
 
 
 def test_a_public_target_is_named_in_a_public_push(target, hub, tmp_path):

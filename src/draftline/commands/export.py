@@ -29,6 +29,7 @@ from draftline.target.serving import describe_served_model
 from draftline.target.source import Source
 
 _UNNAMED_TARGET = "TARGET"
+_UNNAMED_ADAPTER = "ADAPTER"
 _UNNAMED_GGUF_TARGET = "target.gguf"
 
 
@@ -78,14 +79,15 @@ def _open_target(config: ExportConfig, run: Run | None) -> Source | GgufFile | N
         if not chosen.is_gguf:
             raise InputError(f"--target is a file, which only --format gguf takes. Give {config.format} its folder.")
         return open_gguf(config.target)
+    trust = config.trust_remote_code  # never the run's: its folder may come from someone else
     if config.target:
-        return Source.open(TargetOptions(target=config.target, trust_remote_code=config.trust_remote_code))
+        return Source.open(TargetOptions(target=config.target, trust_remote_code=trust))
     if run is None:
         if chosen.needs_target:
             raise InputError(f"--format {config.format} needs the target, which only a run folder names. Add --target.")
         return None
     try:
-        return Source.open(TargetOptions(target=run.config.target, trust_remote_code=config.trust_remote_code))
+        return Source.open(TargetOptions(target=run.config.target, adapter=run.config.adapter, trust_remote_code=trust))
     except InputError as error:
         if chosen.needs_target:
             raise InputError(f"{error} If the run's target has moved, give --target.") from error
@@ -113,6 +115,7 @@ class _Serving:
     target: str  # a Hugging Face name, an absolute folder or a placeholder
     gguf_target: str
     model: ServedModel | None
+    adapter: str | None  # the target's
 
     def commands(self, drafter: Path) -> dict[str, str]:
         """Each engine's command for the export at `drafter`."""
@@ -124,11 +127,15 @@ class _Serving:
             self.model,
             architecture=spec.architecture.name,
             num_drafts=spec.num_drafts,
+            adapter=self.adapter,
         )
         if self.chosen.is_gguf:
             models = ["-m", self.gguf_target, "-md", str(drafter)]
             drafting = ["--spec-type", "draft-dflash", "--spec-draft-n-max", str(spec.num_drafts)]  # any architecture
             commands[LLAMA_CPP] = shlex.join(["llama-server", *models, *drafting])
+            if self.adapter:
+                note = f"# {self.gguf_target} must have the adapter {self.adapter} merged in."
+                commands[LLAMA_CPP] = f"{note}\n{commands[LLAMA_CPP]}"
         return {engine: commands[engine] for engine in self.engines}
 
     def card(self, run: Run | None, drafter: str) -> str:
@@ -137,6 +144,10 @@ class _Serving:
         if self.target != _UNNAMED_TARGET and not Path(self.target).is_absolute():
             public_target = self.target
         public = replace(self, target=public_target or _UNNAMED_TARGET, gguf_target=_UNNAMED_GGUF_TARGET)
+        if self.adapter and Path(self.adapter).is_absolute():
+            public = replace(public, adapter=_UNNAMED_ADAPTER)
+        if self.model:  # its record of an adapter holds paths
+            public = replace(public, model=replace(self.model, adapter=None))
         return export_card(self.spec, run, public_target, public.commands(Path(drafter)))
 
 
@@ -145,14 +156,18 @@ def _plan_serving(chosen: Format, spec: DrafterSpec, target: Source | GgufFile |
     name = _UNNAMED_TARGET
     gguf_target = _UNNAMED_GGUF_TARGET
     model = None
+    adapter = None
     engines = list(chosen.engines)
     if run:
         name = run.config.target
+        adapter = run.config.adapter
     if isinstance(target, GgufFile):
         gguf_target = str(target.path)
     if isinstance(target, Source):
         name = repeatable_name(target.name)
         model = describe_served_model(target)
+        if target.adapter:
+            adapter = repeatable_name(target.adapter.name)
         engines = [engine for engine in engines if engine in drafting_engines(model.model_type)]
         if warning := serving_warning(model.model_type):
             log.warning(warning)
@@ -160,7 +175,7 @@ def _plan_serving(chosen: Format, spec: DrafterSpec, target: Source | GgufFile |
         if found := differences(spec, engine):
             log.warning(f"{engine} would not draft as this drafter was trained to, with {'; '.join(found)}.")
             engines.remove(engine)
-    return _Serving(chosen, spec, engines, name, gguf_target, model)
+    return _Serving(chosen, spec, engines, name, gguf_target, model, adapter)
 
 
 def _push(config: ExportConfig, serving: _Serving, run: Run | None, out: Path, files: list[Path]) -> str:

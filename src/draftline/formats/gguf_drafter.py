@@ -125,12 +125,16 @@ def _gguf_tensors(drafter: Drafter) -> dict[str, Tensor]:
     spec = drafter.spec
     layout = spec.architecture.gguf_layout(spec)
     names = _gguf_names(spec)
+    stored = stored_tensors(drafter)
+    for name in stored:
+        if name.startswith(layout.float32):  # before `pack`, whose sums would be rounded
+            stored[name] = stored[name].float()
     tensors = {}
-    for name, tensor in layout.pack(stored_tensors(drafter)).items():
+    for name, tensor in layout.pack(stored).items():
         gguf_name = _rename(name, names)
         if gguf_name is None:
             raise InputError(f"GGUF has no place for the drafter's tensor {name}. Use --format z-lab.")
-        if tensor.ndim != 2 or name.startswith(layout.float32):
+        if tensor.ndim != 2:
             tensor = tensor.float()
         tensors[gguf_name] = tensor.cpu()
     return tensors
