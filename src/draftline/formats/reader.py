@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
 from torch import Tensor
 
 from draftline.drafter.arch import ARCHITECTURES
@@ -79,20 +77,9 @@ def _read_folder_spec(name: str, remedy: str) -> DrafterSpec:
         raise InputError(f"The drafter {name} is a {config.get('architectures')}. {remedy}")
     spec = from_config(config)
     check_supported(config, spec)
-    if _has_mask_embedding(name, folder):
+    if (folder / _MASK_EMBEDDING).exists():
         raise Unsupported(_MASK_EMBEDDING)
     return spec
-
-
-def _has_mask_embedding(name: str, folder: Path) -> bool:
-    """A download leaves pickled files out, so the Hub is asked for this one. It is never opened."""
-    if Path(name).expanduser().exists():
-        return (folder / _MASK_EMBEDDING).exists()
-    try:
-        hf_hub_download(name, _MASK_EMBEDDING, revision=folder.name)
-    except EntryNotFoundError:
-        return False
-    return True
 
 
 def read_weights(name: str, only: Collection[str] | None = None) -> dict[str, Tensor]:
