@@ -51,7 +51,7 @@ ADDED = {
             for key in ("writer", "answers", "tokens", "gpu_hours_with_vllm", "gpu_hours_builtin")
         ),
     },
-    "keys of Inspection": {"duplicates"},
+    "keys of Inspection": {"duplicates", "unused_fields"},
 }
 
 

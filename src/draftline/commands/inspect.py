@@ -47,6 +47,7 @@ def inspect(config: InspectConfig) -> Inspection:
         cut=prepared.totals["cut"],
         lost_reasoning=prepared.totals["lost_reasoning"],
         duplicates=prepared.totals["duplicates"],
+        unused_fields=dict(sorted(prepared.unused_fields.items())),
         max_length=max_length,
         documents=len(lengths),
         tokens=prepared.totals["tokens"],

@@ -1,6 +1,6 @@
 """What `draftline inspect` finds in the data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -31,3 +31,5 @@ class Inspection:
     histogram: list[tuple[int, int]]  # a power of two, and how many documents are over half of it and within it
     samples: list[list[Span]]  # documents from evenly spaced places
     duplicates: int = 0  # kept records with the very tokens of an earlier one
+    # For each field that was not used, by its dotted path, how many kept records have it. A hundred at most.
+    unused_fields: dict[str, int] = field(default_factory=dict)

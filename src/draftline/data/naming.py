@@ -14,7 +14,7 @@ from draftline.data.tokenise import Tokeniser
 
 # Raise this with any change that gives other documents for the same files, or cached stores will hide it. Whatever
 # else goes into a name must stay as it is: a stopped run finds its documents by the name that they had.
-_RULES_VERSION = 3
+_RULES_VERSION = 4
 _FIRST_RELEASED_RULES_VERSION = 2
 _FIRST_RELEASED_COLUMNS = ("prompt", "answer", "ignores_answers")
 

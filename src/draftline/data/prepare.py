@@ -1,35 +1,32 @@
 """Tokenise the user's files once, on all cores, into a store of documents."""
 
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from functools import partial
-from itertools import islice
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from draftline.data import cache, store
+from draftline.data.chunks import Chunk, read_chunks, share_out
 from draftline.data.groups import count_duplicates
 from draftline.data.naming import StoreNames, default_sources, name_store
-from draftline.data.read.faults import Unusable
-from draftline.data.read.layouts import Columns
+from draftline.data.read.batches import DataReader
 from draftline.data.read.ledger import RecordLedger, screen
-from draftline.data.read.records import read_records
+from draftline.data.repeats import Repeat, find_repeats
 from draftline.data.split import split_by_record
-from draftline.data.tokenise import NO_ANCHOR, Chunk, Outcome, Tokeniser
+from draftline.data.tokenise import NO_ANCHOR, Job, Outcome, Tokeniser
 from draftline.errors import InputError
 from draftline.system.files import new_folder
 from draftline.system.hardware import count_cores
 from draftline.system.progress import advance, log
-from draftline.system.workers import map_in_workers
 
 _TASK = "Tokenising"
 _CHUNK_RECORDS = 500
-_CHUNK_CHARACTERS = 1 << 20
 _CHUNKS_WITHOUT_WORKERS = 4  # starting a worker takes about as long as these
 _MAX_LAYOUTS = 20
-_WORKER_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error"}
+_MAX_UNUSED_FIELDS = 100
+_MAX_FIELD_NAME_CHARACTERS = 100
 
 
 @dataclass
@@ -43,6 +40,7 @@ class Prepared:
     # or have `lost_reasoning`
     totals: Counter[str]
     layouts: Counter[str]  # kept records, by the columns that they were read from
+    unused_fields: Counter[str] = field(default_factory=Counter)  # kept records, by each field that was not used
 
     def counts(self) -> dict[str, Any]:
         """The counts that a run records."""
@@ -85,8 +83,9 @@ def prepare(files: Sequence[Path], tokeniser: Tokeniser, parent: Path, *, is_len
         folder = parent / names.current
         index = cache.restore(folder)
         if index is None:
-            screen(files, tokeniser.columns, partial(_try_record, tokeniser), is_lenient)
-            index = _write_store(folder, tokeniser, RecordLedger(files, is_lenient))
+            reader = DataReader(files, tokeniser.columns)
+            screen(files, tokeniser.columns, tokeniser.tokenise, is_lenient, reader)
+            index = _write_store(folder, reader, tokeniser, RecordLedger(files, is_lenient))
         prepared = _from_index(folder, index, files, is_lenient)
     _check_usable(prepared.ledger)  # a store that `inspect` made may hold what `train` refuses
     return prepared
@@ -122,7 +121,9 @@ def _from_index(folder: Path, index: dict[str, Any], files: Sequence[Path], is_l
     try:
         ledger = RecordLedger.from_json(index["ledger"], files, is_lenient)
         ledger.describe_dropped()  # the first release's index has no checksum, so only use shows its damage
-        return Prepared(folder, index["content"], ledger, Counter(index["totals"]), Counter(index["layouts"]))
+        totals = Counter(index["totals"])
+        unused_fields = Counter(index.get("unused_fields"))  # earlier rules did not note them
+        return Prepared(folder, index["content"], ledger, totals, Counter(index["layouts"]), unused_fields)
     except (LookupError, TypeError, ValueError) as error:
         raise store.DamagedStore("the account of its records cannot be read") from error
 
@@ -138,15 +139,6 @@ def _check_usable(ledger: RecordLedger) -> None:
     ledger.close()
 
 
-def _try_record(tokeniser: Tokeniser, value: Any) -> None:
-    """Raise `Unusable` for a record that counts against its file."""
-    try:
-        tokeniser.tokenise(value)
-    except Unusable as fault:
-        if fault.reason != NO_ANCHOR:
-            raise
-
-
 class _Tally:
     """What the index will say of the records, gathered while their documents are written."""
 
@@ -154,19 +146,15 @@ class _Tally:
         self.ledger = ledger
         self.totals: Counter[str] = Counter()
         self.layouts: Counter[str] = Counter()
+        self.unused_fields: Counter[str] = Counter()
         self.sources = store.Sources()
         self._default_sources = default_sources(ledger.files)
-        # Answers too short to draft are no sign of a wrong file, so the ledger learns of them after judging the files.
-        self._without_anchor = RecordLedger(ledger.files, is_lenient=True)
 
     def count(self, outcome: Outcome) -> store.Piece:
         """Account for a chunk, and pass its documents on."""
         for line, fault in outcome.verdicts:
             if fault is None:
                 self.ledger.keep(outcome.file)
-            elif fault.reason == NO_ANCHOR:
-                self.ledger.keep(outcome.file)
-                self._without_anchor.drop(outcome.file, line, fault)
             else:
                 self.ledger.drop(outcome.file, line, fault)
         self.totals.update(outcome.totals)
@@ -174,29 +162,27 @@ class _Tally:
             if layout not in self.layouts and len(self.layouts) >= _MAX_LAYOUTS:
                 layout = "others"
             self.layouts[layout] += count
+        for name, count in outcome.unused_fields.items():
+            name = name[:_MAX_FIELD_NAME_CHARACTERS].encode(errors="replace").decode()
+            if name in self.unused_fields or len(self.unused_fields) < _MAX_UNUSED_FIELDS:
+                self.unused_fields[name] += count
         for source in outcome.sources:
             self.sources.append(source or self._default_sources[outcome.file])
         advance(_TASK, self.ledger.records, None)
         return outcome.piece
 
-    def close(self) -> None:
-        """Move the records without an anchor from the kept to the dropped, and refuse data that cannot be used."""
-        self.ledger.kept -= self._without_anchor.records
-        self.ledger.dropped.update(self._without_anchor.dropped)
-        self.ledger.places.update(self._without_anchor.places)
-        _check_usable(self.ledger)
 
-
-def _write_store(folder: Path, tokeniser: Tokeniser, ledger: RecordLedger) -> dict[str, Any]:
+def _write_store(folder: Path, reader: DataReader, tokeniser: Tokeniser, ledger: RecordLedger) -> dict[str, Any]:
     """Tokenise the ledger's files into a new store, offer that to the cache, and return its index."""
     tally = _Tally(ledger)
     try:
-        with new_folder(folder) as draft, closing(_tokenise_all(ledger.files, tokeniser)) as outcomes:
+        with new_folder(folder) as draft, closing(_tokenise_all(reader, tokeniser)) as outcomes:
             content = store.write_arrays(draft, map(tally.count, outcomes))
-            tally.close()
+            _check_usable(ledger)
             if ledger.kept:
                 tally.totals["duplicates"] = count_duplicates(store.Documents(draft))
             index = {"content": content, "ledger": ledger.to_json(), "totals": tally.totals, "layouts": tally.layouts}
+            index["unused_fields"] = tally.unused_fields
             store.write_index(draft, tally.sources, **index)
     except OSError as error:
         raise InputError(f"Cannot write documents to {folder.parent}: {error.strerror}. Make room there.") from error
@@ -205,28 +191,13 @@ def _write_store(folder: Path, tokeniser: Tokeniser, ledger: RecordLedger) -> di
     return index
 
 
-def _tokenise_all(files: Sequence[Path], tokeniser: Tokeniser) -> Generator[Outcome, None, None]:
-    """Each chunk's outcome, in order. The first few are done here, so that little data starts no worker."""
-    chunks = _read_chunks(files, tokeniser.columns)
-    num_cores = count_cores()
-    if num_cores == 1:
-        yield from map(tokeniser, chunks)
-        return
-    yield from map(tokeniser, islice(chunks, _CHUNKS_WITHOUT_WORKERS))
-    yield from map_in_workers(tokeniser, chunks, [_WORKER_ENVIRONMENT] * num_cores)
+def _tokenise_all(reader: DataReader, tokeniser: Tokeniser) -> Generator[Outcome, None, None]:
+    """Each chunk's outcome, in order. A first, much quicker pass finds the history that a log repeats."""
+    repeats = find_repeats(reader, tokeniser.columns)
+    jobs = (_make_job(chunk, repeats) for chunk in read_chunks(reader, _CHUNK_RECORDS))
+    yield from share_out(tokeniser, jobs, count_cores(), _CHUNKS_WITHOUT_WORKERS)
 
 
-def _read_chunks(files: Sequence[Path], columns: Columns) -> Iterator[Chunk]:
-    """The files' records, in chunks that are bounded in count and in size."""
-    for file, path in enumerate(files):
-        records = []
-        num_characters = 0
-        for record in read_records(path, columns):
-            records.append(record)
-            num_characters += len(str(record.value))
-            if len(records) == _CHUNK_RECORDS or num_characters > _CHUNK_CHARACTERS:
-                yield Chunk(file, records)
-                records = []
-                num_characters = 0
-        if records:
-            yield Chunk(file, records)
+def _make_job(chunk: Chunk, repeats: dict[int, Repeat]) -> Job:
+    numbers = range(chunk.first_number, chunk.first_number + len(chunk.records))
+    return Job(chunk, {number: repeats[number] for number in numbers if number in repeats})

@@ -7,19 +7,20 @@ from typing import Any, NamedTuple
 
 from draftline.data import store
 from draftline.data.chat.tokens import Chat, Tokenised
+from draftline.data.chunks import Chunk
 from draftline.data.read.conversations import Conversation, Document
-from draftline.data.read.faults import Unusable
+from draftline.data.read.faults import Excused, Unusable
 from draftline.data.read.layouts import Columns, recognise
-from draftline.data.read.records import Record
+from draftline.data.repeats import Repeat, without_repeat
 
 NO_ANCHOR = "no answer has a second token to draft"
 
 
-class Chunk(NamedTuple):
-    """Consecutive records of one file: a worker's unit of work."""
+class Job(NamedTuple):
+    """A chunk, with what its records repeat of others."""
 
-    file: int  # its place among the files
-    records: list[Record]
+    chunk: Chunk
+    repeats: dict[int, Repeat]  # by the record's number
 
 
 class TokenisedRecord(NamedTuple):
@@ -28,6 +29,7 @@ class TokenisedRecord(NamedTuple):
     tokenised: Tokenised
     layout: str  # the columns that it was read from
     source: str | None
+    unused_fields: set[str]
 
 
 class Verdict(NamedTuple):
@@ -45,6 +47,7 @@ class Outcome:
     verdicts: list[Verdict]  # for each record
     sources: list[str | None]  # for each kept record
     layouts: Counter[str]  # kept records, by the columns that they were read from
+    unused_fields: Counter[str]  # kept records, by each field of theirs that was not used
     totals: Counter[str]  # as in `Prepared`
     piece: store.Piece
 
@@ -57,13 +60,13 @@ class Tokeniser:
     columns: Columns
     max_length: int
 
-    def __call__(self, chunk: Chunk) -> Outcome:
+    def __call__(self, job: Job) -> Outcome:
         """Tokenise a chunk's records, and account for each."""
         verdicts = []
         kept = []
-        for line, value in chunk.records:
+        for number, (line, value) in enumerate(job.chunk.records, job.chunk.first_number):
             try:
-                kept.append(self.tokenise(value))
+                kept.append(self.tokenise(value, job.repeats.get(number)))
             except Unusable as fault:
                 verdicts.append(Verdict(line, fault))
             else:
@@ -80,17 +83,25 @@ class Tokeniser:
         )
         sources = [record.source for record in kept]
         layouts = Counter(record.layout for record in kept)
-        return Outcome(chunk.file, verdicts, sources, layouts, totals, piece)
+        unused_fields = Counter(name for record in kept for name in record.unused_fields)
+        return Outcome(job.chunk.file, verdicts, sources, layouts, unused_fields, totals, piece)
 
-    def tokenise(self, value: Any) -> TokenisedRecord:
+    def tokenise(self, value: Any, repeat: Repeat | None = None) -> TokenisedRecord:
         """Tokenise one record, or raise `Unusable`. A prompt without an answer gives a document with no loss mask."""
-        content, layout = recognise(value, self.columns)
+        unused: set[str] = set()
+        given, layout = recognise(value, self.columns, unused)
+        if isinstance(given, Conversation):
+            given = without_repeat(given, repeat)
+        content = self.chat.interpret(given)
+
         if isinstance(content, Document):
-            record = TokenisedRecord(self._take_token_ids(content), layout, source=None)
-        elif content.is_unanswered():
-            record = TokenisedRecord(self._tokenise_prompt(content), layout, content.source)
+            source = content.readable_copy.source if content.readable_copy else None
+            record = TokenisedRecord(self._take_token_ids(content), layout, source, unused)
         else:
-            record = TokenisedRecord(self.chat.tokenise(content, self.max_length), layout, content.source)
+            if isinstance(given, Document):
+                layout = "messages, since the token ids beside them are not the target's"
+                unused.add("input_ids")
+            record = TokenisedRecord(self._tokenise_conversation(content), layout, content.source, unused)
         self._check_trainable(record.tokenised)
         return record
 
@@ -103,7 +114,9 @@ class Tokeniser:
             result.documents.append(start)
         return result
 
-    def _tokenise_prompt(self, conversation: Conversation) -> Tokenised:
+    def _tokenise_conversation(self, conversation: Conversation) -> Tokenised:
+        if not conversation.is_unanswered():
+            return self.chat.tokenise(conversation, self.max_length)
         prompt = self.chat.prompt_tokens(conversation)
         if len(prompt) >= self.max_length:
             return Tokenised(is_cut=True)
@@ -120,8 +133,8 @@ class Tokeniser:
         if self.columns.ignores_answers or _is_unanswered(result):  # the target has yet to write the answers
             return
         if result.is_cut:
-            raise Unusable(NO_ANCHOR, f"cut by --max-length {self.max_length}")
-        raise Unusable(NO_ANCHOR)
+            raise Excused(NO_ANCHOR, f"cut by --max-length {self.max_length}")
+        raise Excused(NO_ANCHOR)
 
 
 def _is_unanswered(result: Tokenised) -> bool:

@@ -8,8 +8,12 @@ from rich.console import Console
 from rich.text import Text
 
 from draftline.data.inspection import Inspection, Span
+from draftline.data.read.assembly import FAILED_REQUEST
+from draftline.data.read.batches import UNMATCHED_RESULT
+from draftline.data.repeats import REPEATED
 from draftline.data.tokenise import NO_ANCHOR
 
+_EXCUSED_REASONS = (NO_ANCHOR, FAILED_REQUEST, UNMATCHED_RESULT, REPEATED)  # they do not count against a file
 _PLACES_SHOWN = 3
 _BAR_WIDTH = 40
 _CHARACTERS_AT_EACH_END = 400  # of a long span; masks go wrong at the ends
@@ -42,6 +46,9 @@ def _describe_kept(result: Inspection) -> list[str]:
         lines.append(f"  {result.lost_reasoning:,} with reasoning that the chat template leaves out")
     if result.duplicates:
         lines.append(f"  {result.duplicates:,} duplicates of an earlier record")
+    if result.unused_fields:
+        fields = [f"{name} ({count:,})" for name, count in result.unused_fields.items()]
+        lines.append(f"Fields not used: {', '.join(fields)}")
     return lines
 
 
@@ -50,10 +57,10 @@ def _describe_dropped(result: Inspection) -> list[str]:
     for reason, count in result.dropped.items():
         lines.append(f"  {count:,} {reason}")
         lines += [f"    {place}" for place in result.dropped_at[reason][:_PLACES_SHOWN]]
-    num_without_anchor = result.dropped.get(NO_ANCHOR, 0)
-    if 2 * (result.kept + num_without_anchor) < result.records:
+    num_excused = sum(result.dropped.get(reason, 0) for reason in _EXCUSED_REASONS)
+    if 2 * (result.kept + num_excused) < result.records:
         lines.append("Most records cannot be used with this target. `train` refuses such a file.")
-    elif num_without_anchor and not result.kept:
+    elif num_excused and not result.kept:
         lines.append("There is nothing to draft. `train` refuses such data.")
     return lines
 

@@ -1,6 +1,7 @@
 """Render messages with a target's chat template, and go between text and tokens."""
 
 import json
+from collections.abc import Collection
 from typing import Any
 
 from draftline.data.read.faults import Unusable
@@ -20,6 +21,7 @@ class Template:
         self.text: str = tokenizer.get_chat_template()
         self.text_with_tools: str = tokenizer.get_chat_template(tools=[{}])  # some models have a second template
         self._special_tokens = dict(tokenizer.special_tokens_map)
+        self.bos_token = str(self._special_tokens.get("bos_token") or "")
         self._is_standard = _is_standard(tokenizer)
         self._tokenizer = tokenizer
         if self._is_standard:
@@ -51,7 +53,7 @@ class Template:
         """The tokens of `text`. None are added, since the template writes its own special tokens."""
         try:
             if self._is_standard:
-                return self._tokenizer.encode(text, add_special_tokens=False).ids
+                return self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids  # without offsets
             return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         except (TypeError, UnicodeError) as error:
             raise Unusable("text is not valid Unicode") from error
@@ -59,6 +61,19 @@ class Template:
     def decode(self, tokens: list[int]) -> str:
         """The text of `tokens`, special ones included."""
         return self._tokenizer.decode(tokens, skip_special_tokens=False)
+
+    def find_boundaries(self, tokens: Collection[int]) -> dict[int, str]:
+        """Those of `tokens` at whose text the tokenizer always splits, whatever surrounds it, each with that text."""
+        if not self._is_standard:
+            return {}
+        added = self._tokenizer.get_added_tokens_decoder()
+        boundaries = {}
+        for number in added.keys() & tokens:
+            token = added[number]
+            is_part_of_another = sum(token.content in other.content for other in added.values()) > 1
+            if not (token.normalized or token.single_word or token.lstrip or is_part_of_another):
+                boundaries[number] = token.content
+        return boundaries
 
 
 def _is_standard(tokenizer: Any) -> bool:

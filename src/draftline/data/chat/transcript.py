@@ -1,26 +1,26 @@
-"""One conversation under one chat template: the tokens of each turn's prompt, and those of its answer.
+"""One conversation under one chat template: the text of each turn's prompt, and the text and tokens of its answer.
 
-An answer's prompt is what the template renders for the turns before it with a generation prompt, tokenised in one
-piece, as an engine does. The answer is what the template adds to that text when it is given the turn as well.
+An answer's prompt is what the template renders for the turns before it with a generation prompt, as an engine does.
+The answer is what the template adds to that text when it is given the turn as well.
 """
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
+from draftline.data.chat.encoding import encode_answer
+from draftline.data.chat.probe import ANSWER, ANSWER_MARKER
 from draftline.data.chat.reasoning import extract_tagged_reasoning
 from draftline.data.chat.template import Template
-from draftline.data.chat.traits import ANSWER_MARKER, TemplateTraits
+from draftline.data.chat.traits import TemplateTraits
 from draftline.data.read.conversations import Conversation
 from draftline.data.read.faults import Unusable
 from draftline.data.read.messages import Message
+from draftline.data.read.parts import REASONING_KEYS
 
-_CONTEXT_CHARACTERS = 16  # of the prompt, which are tokenised with an answer
-_CHARACTERS_PER_TOKEN = 16  # a generous guess, which is checked
-_SPARE_TOKENS = 32  # the last tokens of a text that was cut short may differ from those of the whole
+_REASONING_SAMPLE = 40  # characters, by which reasoning is found in an answer's text
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ChatFormat:
     """How a target writes conversations under one set of template options."""
 
@@ -28,59 +28,119 @@ class ChatFormat:
     options: dict[str, Any]
     traits: TemplateTraits
     stop_tokens: frozenset[int]
-    stop_strings: list[str]  # the text of the stop tokens
+    stop_strings: tuple[str, ...]  # the text of the stop tokens
 
 
 class Transcript:
-    """A conversation made ready for a template. A `turn` is an index into its messages."""
+    """A conversation made ready for a template. A `turn` is an index into its messages.
+
+    Where a method takes `first`, it renders a window: the first prompt, and then the messages from `first` on.
+    """
 
     def __init__(self, conversation: Conversation, chat_format: ChatFormat) -> None:
-        self._conversation = conversation
+        self._tools = conversation.tools
         self._format = chat_format
         self._template = chat_format.template
         self._traits = chat_format.traits
-        self._messages = [extract_tagged_reasoning(message, self._traits) for message in conversation.messages]
+        self._messages = _tidy_answers(conversation, chat_format)
         self._adapted = [self._traits.adapt(message) for message in self._messages]
+        self._roles = [message["role"] for message in self._messages]
+        self._has_developer = "developer" in self._roles
+        if self._tools and not self._traits.tools.writes_definitions:
+            self._check_tools_are_placed()
 
-    def prompt_text(self, turn: int) -> str:
+    def prompt_text(self, turn: int, first: int = 0) -> str:
         """What an engine would feed the target to have it write `turn`, which may be the one after the last."""
-        return self._render(self._adapted[:turn], add_generation_prompt=True)
+        return self._render(self._history(turn, first), add_generation_prompt=True)
 
-    def answer_tokens(self, turn: int, prompt_text: str, max_length: int) -> list[int]:
-        """What the target would generate for `turn`: all of it, or more than `max_length` of the first tokens."""
+    def answer_text(self, turn: int, prompt_text: str, first: int = 0) -> str:
+        """What the target writes for `turn` after its prompt, with whatever the template closes the turn with."""
+        history = self._history(turn, first)
+        answer = self._adapted[turn]
+        text = self._continue_prompt(history, prompt_text, answer)
+        delimiters = self._traits.reasoning.delimiters
+        if delimiters and delimiters.is_opened_by(prompt_text):
+            if text is not None and delimiters.closing.strip() in text:
+                return text
+            body = self._find_body(history, _without_reasoning(answer))
+            return answer.get("reasoning_content", "").strip("\n") + delimiters.closing + body
+        if text is None:
+            return self._find_body(history, answer)
+        return text
+
+    def answer_tokens(self, turn: int, prompt_text: str, text: str, max_length: int) -> list[int]:
+        """What the target would generate of the answer `text`: all of it, or more than `max_length` tokens."""
         message = self._messages[turn]
-        text = self._answer_text(turn, prompt_text)
-        is_cut = self._conversation.cut and turn == len(self._messages) - 1
-        if is_cut:
-            return self._encode_answer(prompt_text, self._strip_closing(text, message), max_length)
-        return self._end_turn(self._encode_answer(prompt_text, text, max_length), message)
+        if "finish_reason" in message:
+            return encode_answer(self._template, prompt_text, self._strip_closing(text, message), max_length)
+        return self._end_turn(encode_answer(self._template, prompt_text, text, max_length), message)
 
-    def loses_reasoning(self, turn: int) -> bool:
-        """Whether `turn` has reasoning that the template has no place for."""
-        return "reasoning_content" in self._messages[turn] and self._traits.reasoning.delimiters is None
+    def loses_reasoning(self, turn: int, text: str) -> bool:
+        """Whether `turn` has reasoning that the template has left out of its `text`."""
+        reasoning = self._messages[turn].get("reasoning_content")
+        if reasoning is None:
+            return False
+        return self._traits.reasoning.delimiters is None or reasoning.strip()[:_REASONING_SAMPLE] not in text
+
+    def window_start(self, turn: int) -> int:
+        """The `first` of the shortest window in which `turn` follows what it really does: the answer before it."""
+        for earlier in reversed(range(turn)):
+            if self._roles[earlier] == "assistant":
+                return earlier
+        return 0
+
+    def _history(self, turn: int, first: int) -> list[Message]:
+        if first == 0:
+            return self._adapted[:turn]
+        return self._adapted[: self._roles.index("assistant")] + self._adapted[first:turn]
 
     def _render(self, messages: list[Message], *, add_generation_prompt: bool = False) -> str:
-        tools = self._conversation.tools
-        return self._template.render(messages, tools, self._format.options, add_generation_prompt=add_generation_prompt)
+        if self._has_developer:
+            messages = self._traits.place_instructions(messages)
+        options = self._format.options
+        return self._template.render(messages, self._tools, options, add_generation_prompt=add_generation_prompt)
 
-    def _answer_text(self, turn: int, prompt_text: str) -> str:
-        """What the template writes for `turn` after the prompt, with whatever it closes the turn with."""
-        whole = self._render(self._adapted[: turn + 1])
-        if whole.startswith(prompt_text) and not self._traits.reasoning.is_dropped:
+    def _check_tools_are_placed(self) -> None:
+        """Raise `Unusable` if the target would never learn of the tools, from the template or a system message."""
+        opening = self._adapted[: [*self._roles, "assistant"].index("assistant", 1)]
+        instructions = "".join(str(message["content"]) for message in opening if message["role"] != "user")
+        if all(str(tool["function"]["name"]) in instructions for tool in self._tools or ()):
+            return
+        opening = self._traits.place_instructions(opening)
+        without_tools = self._template.render(opening, None, self._format.options, add_generation_prompt=True)
+        if self._render(opening, add_generation_prompt=True) == without_tools:
+            raise Unusable("the chat template cannot write tool definitions")
+
+    def _continue_prompt(self, history: list[Message], prompt_text: str, answer: Message) -> str | None:
+        """What the template adds to the prompt for `answer`, or None if it does not write a turn after its prompt."""
+        whole = self._render([*history, answer])
+        if whole.startswith(prompt_text):
             return whole.removeprefix(prompt_text)
 
-        # The generation prompt is not how the template opens a finished turn. The turn's body is still right, and a
-        # marker in its place shows where that begins.
-        marker = self._traits.adapt({"role": "assistant", "content": ANSWER_MARKER})
-        before_body, found, _ = self._render([*self._adapted[:turn], marker]).rpartition(ANSWER_MARKER)
+        # Harmony keeps the reasoning of a chain of calls in the prompt, but drops it once the final answer follows.
+        # The answer reads the same after a history that has none to drop.
+        bare_history = [_without_preamble(message) for message in history]
+        if bare_history == history:
+            return None
+        try:
+            bare_prompt = self._render(bare_history, add_generation_prompt=True)
+            whole = self._render([*bare_history, answer])
+        except Unusable:
+            return None
+        if whole.startswith(bare_prompt):
+            return whole.removeprefix(bare_prompt)
+        return None
+
+    def _find_body(self, history: list[Message], answer: Message) -> str:
+        """An answer's text, where the generation prompt is not how the template opens a finished turn.
+
+        The turn's body is still right, and a marker in its place shows where that begins.
+        """
+        before_body, found, _ = self._render([*history, self._traits.adapt(ANSWER)]).rpartition(ANSWER_MARKER)
+        whole = self._render([*history, answer])
         if not found or not whole.startswith(before_body):
             raise Unusable("the chat template writes the answer under another prompt than it serves")
-        body = whole.removeprefix(before_body)
-        delimiters = self._traits.reasoning.delimiters
-        if delimiters and not delimiters.opening.strip():  # the prompt has opened the reasoning
-            reasoning = self._adapted[turn].get("reasoning_content", "").strip("\n")
-            return reasoning + delimiters.closing + body
-        return body
+        return whole.removeprefix(before_body)
 
     def _strip_closing(self, text: str, message: Message) -> str:
         """End an answer that was cut where the data does, without whatever the template closes it with."""
@@ -96,16 +156,6 @@ class Transcript:
             if written and written in text:
                 return text[: text.rfind(written) + len(written)]
         return text
-
-    def _encode_answer(self, prompt_text: str, text: str, max_length: int) -> list[int]:
-        """Tokenise an answer as a continuation, since some tokenizers put a space before the start of a text."""
-        context_text = prompt_text[-_CONTEXT_CHARACTERS:]
-        context = _encode_context(self._template, context_text)
-        tokens = encode_start(self._template, context_text + text, max_length + len(context))
-        if tuple(tokens[: len(context)]) == context:
-            return tokens[len(context) :]
-        # A token spans the boundary in the joined text, but the target starts a new one when it answers.
-        return encode_start(self._template, text, max_length)
 
     def _end_turn(self, answer: list[int], message: Message) -> list[int]:
         """End an answer where generation would: at the first stop token that the template itself writes."""
@@ -136,17 +186,36 @@ class Transcript:
         return sum(map(str(parts).count, self._format.stop_strings))
 
 
-def encode_start(template: Template, text: str, num_tokens: int) -> list[int]:
-    """The tokens of `text`, or more than `num_tokens` of the first. A huge text would take gigabytes whole."""
-    enough_characters = (num_tokens + 2 * _SPARE_TOKENS) * _CHARACTERS_PER_TOKEN
-    if len(text) > enough_characters:
-        tokens = template.encode(text[:enough_characters])
-        if len(tokens) > num_tokens + _SPARE_TOKENS:
-            return tokens
-    return template.encode(text)
+def _tidy_answers(conversation: Conversation, chat_format: ChatFormat) -> list[Message]:
+    """The messages, with each answer's reasoning in its own field, and a `finish_reason` on each that was cut."""
+    messages = list(conversation.messages)
+    for turn, message in enumerate(messages):
+        if message["role"] != "assistant":
+            continue
+        if conversation.cut and turn == len(messages) - 1:
+            message = message | {"finish_reason": "length"}
+        message = _without_end_of_turn(message, chat_format.stop_strings)
+        messages[turn] = extract_tagged_reasoning(message, chat_format.traits, messages[turn - 1]["role"])
+    return messages
 
 
-@lru_cache(maxsize=4)
-def _encode_context(template: Template, text: str) -> tuple[int, ...]:
-    """The tokens of the end of a prompt. That is mostly the generation prompt, and so the same every time."""
-    return tuple(template.encode(text))
+def _without_end_of_turn(message: Message, stop_strings: tuple[str, ...]) -> Message:
+    """An answer without the stop tokens that it was saved with, since the template writes its own."""
+    content = message["content"]
+    if not content.rstrip().endswith(stop_strings):
+        return message
+    while stop := next((text for text in stop_strings if content.rstrip().endswith(text)), None):
+        content = content.rstrip().removesuffix(stop)
+    whole = {key: value for key, value in message.items() if key != "finish_reason"}
+    return whole | {"content": content}
+
+
+def _without_reasoning(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key not in REASONING_KEYS}
+
+
+def _without_preamble(message: Message) -> Message:
+    """A turn of calls without the reasoning or text before them. Any other message stays as it is."""
+    if "tool_calls" not in message:
+        return message
+    return _without_reasoning(message) | {"content": message["content"][:0]}

@@ -1,9 +1,19 @@
 """What a record holds: a conversation or, once that is tokenised, documents."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 from draftline.data.read.messages import Message, says_something
+
+
+class Form(Enum):
+    """How far a conversation's text may have been through a chat template. `Chat.interpret` settles the middle two."""
+
+    MESSAGES = auto()  # not at all
+    PROMPT = auto()  # its prompt came as one string, which may be templated
+    TEXT = auto()  # its only message is a whole templated conversation
+    TEMPLATED = auto()  # its messages are consecutive pieces of templated text
 
 
 @dataclass(frozen=True)
@@ -15,6 +25,7 @@ class Conversation:
     tools: list[Any] | None = None
     cut: bool = False  # the last answer ran into a length limit, so it has no end-of-turn token
     options: dict[str, Any] = field(default_factory=dict)  # for the chat template
+    form: Form = field(default=Form.MESSAGES, compare=False)
 
     def answers(self) -> list[int]:
         """The indices of the messages to supervise. A first message has no prompt, so it is never one of them."""
@@ -28,6 +39,18 @@ class Conversation:
     def is_unanswered(self) -> bool:
         """Whether this is a bare prompt: it awaits an answer, and has none to supervise."""
         return self.messages[-1]["role"] in ("user", "tool") and not self.answers()
+
+    def answers_to_rewrite(self) -> list[int]:
+        """The indices of the messages that the target would write anew. A call stays if its result follows."""
+        turns = []
+        for turn, message in enumerate(self.messages):
+            if turn == 0 or message["role"] != "assistant":
+                continue
+            following = self.messages[turn + 1 : turn + 2]
+            is_built_on = bool(following) and following[0]["role"] in ("tool", "assistant")
+            if not says_something(message) or not (is_built_on or "weight" in message):
+                turns.append(turn)
+        return turns
 
     def prompt(self) -> list[Message]:
         """The messages before the first missing answer or, if none is missing, before the last one."""
@@ -47,6 +70,8 @@ class Conversation:
             record["chat_template_kwargs"] = self.options
         if self.source:
             record["source"] = self.source
+        if self.form is Form.TEMPLATED:
+            record["already_templated"] = True
         return record
 
 
@@ -56,6 +81,7 @@ class Document:
 
     tokens: list[int] = field(default_factory=list)
     supervised: list[bool] = field(default_factory=list)
+    readable_copy: Conversation | None = None  # what the record gives as messages beside its token ids
 
     def extend(self, tokens: list[int], *, supervised: bool) -> None:
         self.tokens += tokens

@@ -5,7 +5,7 @@ from typing import Any
 
 MAX_CHARACTERS = 4 << 20  # about a million tokens
 MAX_NESTING = 64
-MAX_MESSAGES = 1000  # each answer is rendered under its own prefix, so the work grows with the square
+MAX_MESSAGES = 1000  # under a template that rewrites earlier turns, the documents grow with the square
 _MAX_DETAIL_CHARACTERS = 200
 
 BROKEN_JSON = "broken JSON"
@@ -30,6 +30,10 @@ class Unusable(Exception):
 
 class Unreadable(Unusable):
     """The fault lies in the record itself: no target could use it."""
+
+
+class Excused(Unusable):
+    """The record has nothing to train on, as some do in any sound file. It is counted, but not against its file."""
 
 
 def check_text(text: str) -> None:

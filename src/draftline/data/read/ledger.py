@@ -7,9 +7,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from draftline.data.read.faults import Unreadable, Unusable
+from draftline.data.read.batches import DataReader
+from draftline.data.read.faults import Excused, Unreadable, Unusable
 from draftline.data.read.layouts import Columns
-from draftline.data.read.records import place, read_records
+from draftline.data.read.records import place
 from draftline.errors import InputError
 
 _MAX_PLACES = 100  # kept for each reason
@@ -20,7 +21,7 @@ _RECORDS_TO_JUDGE = 1000  # a file is judged before its end only once this many 
 
 @dataclass
 class _FileCount:
-    """How many of one file's records were read, were dropped, and were dropped as `Unreadable`."""
+    """How many of one file's records were read, were dropped without being `Excused`, and were `Unreadable`."""
 
     records: int = 0
     dropped: int = 0
@@ -45,6 +46,11 @@ class RecordLedger:
     def records(self) -> int:
         return self.kept + self.dropped.total()
 
+    @property
+    def num_faulty(self) -> int:
+        """How many dropped records count against their files."""
+        return sum(count.dropped for count in self._by_file.values())
+
     def keep(self, file: int) -> None:
         self.kept += 1
         self._by_file[file].records += 1
@@ -57,6 +63,8 @@ class RecordLedger:
             places.append((file, line, fault.detail))
         count = self._by_file[file]
         count.records += 1
+        if isinstance(fault, Excused):
+            return
         count.dropped += 1
         if isinstance(fault, Unreadable):
             count.unreadable += 1
@@ -73,12 +81,12 @@ class RecordLedger:
 
     def check_file(self, file: int) -> None:
         """Raise `InputError` if most of the file's records so far were dropped, or if all were unreadable."""
-        count = self._by_file[file]
+        count = self._by_file.get(file, _FileCount())
         num_bad = count.dropped
         if self.is_lenient:
             num_bad = count.unreadable
         is_mostly_bad = num_bad > 1 and 2 * num_bad > count.records
-        if is_mostly_bad or count.unreadable == count.records:
+        if is_mostly_bad or 0 < count.unreadable == count.records:
             summary = f"{count.dropped:,} of the {count.records:,} records read from {self.files[file]} cannot be used"
             raise self._refusal(summary, file)
 
@@ -132,17 +140,24 @@ class RecordLedger:
         )
 
 
-def screen(files: Sequence[Path], columns: Columns, check: Callable[[Any], object], is_lenient: bool) -> None:
+def screen(
+    files: Sequence[Path],
+    columns: Columns,
+    check: Callable[[Any], object],
+    is_lenient: bool,
+    reader: DataReader | None = None,
+) -> None:
     """Try the start of every file, so that a bad last file does not wait for hours of work on the first."""
-    for file, path in enumerate(files):
+    reader = reader or DataReader(files, columns)
+    for file in range(len(files)):
         ledger = RecordLedger(files, is_lenient)
-        for line, value in islice(read_records(path, columns), _RECORDS_TO_JUDGE):
+        for line, value in islice(reader.read(file), _RECORDS_TO_JUDGE):
             try:
                 check(value)
             except Unusable as fault:
                 ledger.drop(file, line, fault)
             else:
                 ledger.keep(file)
-            if ledger.records >= _MIN_RECORDS_SCREENED and 2 * ledger.kept >= ledger.records:
+            if ledger.records >= _MIN_RECORDS_SCREENED and 2 * ledger.num_faulty <= ledger.records:
                 break
         ledger.check_file(file)

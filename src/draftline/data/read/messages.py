@@ -1,24 +1,36 @@
 """Convert a message, in any of the spellings in use, to the one spelling that chat templates read."""
 
-import ast
-import functools
-import json
-import math
-import re
-from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
-from draftline.data.read.faults import Unreadable, Unusable, load_json
+from draftline.data.read.faults import Unreadable, Unusable
+from draftline.data.read.parts import (
+    MARK_KEYS,
+    MEDIA,
+    REASONING_KEYS,
+    Content,
+    is_nonzero,
+    is_typed_parts,
+    read_content,
+    read_mark,
+    read_reasoning,
+    read_result,
+)
+from draftline.data.read.tools import CALL_ID_KEYS, UNPLACED_CALL, read_call, remove_null_arguments, split_call_text
+from draftline.data.read.values import Fields, as_list, as_text, decoded, first_of, plain_keys, plain_name
 
 # `role` and `content` always. Where they apply: `reasoning_content`, `tool_calls`, `tool_call_id`, `name`,
-# `weight` (0, on an answer that is context only), and `token_ids` with `token_check` (see `Chat.with_tokens`).
+# `weight` (0, on an answer that is context only), `finish_reason` ("length", on an answer that says it was cut), and
+# `token_ids` with `token_check` (see `Chat.with_tokens`).
 Message = dict[str, Any]
 
-MEDIA = "image, audio or video"  # the reason under which such a record is dropped
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+FINISH_KEYS = ("finish_reason", "stop_reason", "done_reason")
+# The target did not end such an answer itself: a limit or a filter did.
+_CUT_REASONS = (
+    *("length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded", "incomplete"),
+    *("abort", "content_filter", "content_filtered", "guardrail_intervened", "safety", "recitation"),
+)
 
-# Each role's spellings. A `call` becomes an assistant's message with `tool_calls`.
+# Each role's spellings. A `call` and a `thought` are pieces of an assistant's turn.
 _ROLE_SPELLINGS = {
     "system": ("system",),
     "developer": ("developer",),
@@ -28,74 +40,16 @@ _ROLE_SPELLINGS = {
     "tool": ("tool", "function", "observation", "ipython", "tool_response", "function_response", "tool_result"),
 }
 _ROLE_OF = {spelling: role for role, spellings in _ROLE_SPELLINGS.items() for spelling in spellings}
-_WEIGHT_KEYS = ("weight", "loss_weight", "loss", "train", "training")
-_MEDIA_TYPES = re.compile("image|audio|video|file|document|inline_data")
-
-
-@dataclass(slots=True)
-class _Content:
-    """What a message's content holds, be it text or a list of typed parts."""
-
-    text: str = ""
-    reasoning: str = ""
-    tool_calls: list[Any] = field(default_factory=list)  # still in the record's spelling
-    tool_results: list[Message] = field(default_factory=list)
-
-
-@functools.lru_cache(maxsize=1024)
-def plain_name(name: str) -> str:
-    """A key or a role in snake case: `Tool Calls`, `tool-calls` and `toolCalls` all give `tool_calls`."""
-    name = re.sub(r"(?<=[a-z]{3})(?=[A-Z][a-z]{2})", "_", name.strip())
-    return re.sub(r"[\s-]+", "_", name.lower())
-
-
-def plain_keys(entry: dict[str, Any]) -> dict[str, Any]:
-    """A copy of `entry` with plain names for keys, and without nulls."""
-    plain = {}
-    for key, value in entry.items():
-        if value is None:
-            continue
-        name = plain_name(key)
-        if name in plain:
-            raise Unreadable("keys that differ only in spelling", ", ".join(entry))
-        plain[name] = value
-    return plain
-
-
-def first_of(entry: dict[str, Any], *keys: str) -> Any:
-    """The value of the first of `keys` that `entry` has, or None."""
-    for key in keys:
-        if key in entry:
-            return entry[key]
-    return None
-
-
-def decoded(value: Any) -> Any:
-    """`value`, decoded if it is a string. Tables, and many datasets, keep lists and objects as JSON in a string."""
-    if not isinstance(value, str):
-        return value
-    if not value.strip():
-        return None
-    if value.startswith(("[{'", "{'")):  # pandas writes them in Python's notation
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            value = json.dumps(ast.literal_eval(value))
-    return load_json(value)
-
-
-def as_list(value: Any) -> list[Any]:
-    """`value` if it is a list, or else a list of it alone."""
-    if isinstance(value, list):
-        return value
-    return [value]
-
-
-def as_text(value: Any) -> str:
-    """A string as it is, or a number written out. Anything else makes the record unreadable."""
-    if isinstance(value, str):
-        return value
-    if type(value) is int or (type(value) is float and math.isfinite(value)):
-        return str(value)
-    raise Unreadable("content is not text", type(value).__name__)
+_ROLE_OF_ITEM = {"function_call": "call", "function_call_output": "tool", "reasoning": "thought"}  # Responses API
+_ROLE_KEYS = ("role", "from", "speaker")
+_CONTENT_KEYS = ("content", "value", "text", "parts", "content_parts")
+_SPAN_KEYS = ("train_detail", "training_detail")  # axolotl's marks on spans of characters
+_READ_KEYS = frozenset(
+    [
+        *(*_ROLE_KEYS, *_CONTENT_KEYS, *REASONING_KEYS, *MARK_KEYS, *_SPAN_KEYS, *FINISH_KEYS, *CALL_ID_KEYS),
+        *("type", "status", "name", "tool_calls", "function_call", "arguments", "output"),
+    ]
+)
 
 
 def says_something(message: Message) -> bool:
@@ -105,194 +59,214 @@ def says_something(message: Message) -> bool:
     return any(key in message for key in ("reasoning_content", "tool_calls", "token_ids"))
 
 
+def is_cut(finish_reason: Any) -> bool:
+    """Whether an answer that ended for this reason, in any vendor's words, lacks its end-of-turn token."""
+    if isinstance(finish_reason, dict):  # SGLang's
+        finish_reason = finish_reason.get("type")
+    return isinstance(finish_reason, str) and finish_reason.strip().lower() in _CUT_REASONS
+
+
+def is_message(value: Any) -> bool:
+    """Whether `value` is a message or an item of the Responses API, and not a part of a message's content."""
+    if not isinstance(value, dict):
+        return False
+    entry = plain_keys(value)
+    if "role" in entry or "from" in entry or "parts" in entry:
+        return True
+    if entry.get("type") == "reasoning":
+        return "summary" in entry or isinstance(entry.get("content"), list)
+    return str(entry.get("type")).endswith(("_call", "_call_output")) and ("call_id" in entry or "status" in entry)
+
+
 def read_messages(entries: Any) -> list[Message]:
-    """A record's list of messages, in the spelling that chat templates read."""
-    if not isinstance(entries, list):
-        raise Unreadable("messages are not a list")
-    messages: list[Message] = []
-    previous_role = None
-    for entry in entries:
-        if not isinstance(entry, dict):
-            raise Unreadable("a message is not an object")
-        entry = plain_keys(entry)
-        role = _read_role(entry)
-        new_messages = _read_message(role, entry)
-        if role == "call" and previous_role == "call":  # calls made together are one turn
-            for call in new_messages[0].get("tool_calls", []):
-                messages[-1].setdefault("tool_calls", []).append(call)
-        else:
+    """A list of messages, in the spelling that chat templates read."""
+    return MessageReader().read(entries)
+
+
+class MessageReader:
+    """Reads the messages of one record, and notes what it could not put into them."""
+
+    def __init__(self) -> None:
+        self.unused_keys: set[str] = set()
+        self.is_partly_supervised = False  # some answer has pieces to supervise and pieces not to
+        self._is_padded = False  # a question has an answer's keys as nulls, as in an Arrow table
+        self._calls_given_as_objects: list[dict[str, Any]] = []
+
+    def read(self, entries: Any, weights: list[Any] | None = None) -> list[Message]:
+        """Convert a list of messages. `weights`, if given, has one for each of them or for each answer."""
+        if not isinstance(entries, list):
+            raise Unreadable("messages are not a list")
+        if weights is not None:
+            entries = _with_weights(entries, weights)
+        messages: list[Message] = []
+        previous_role = None
+        for entry in entries:
+            if _is_plain(entry):
+                role = entry["role"]
+                new_messages = [{"role": role, "content": entry["content"]}]
+            else:
+                role, new_messages = self._read_entry(entry)
+            if _continues_turn(previous_role, role) and new_messages[0]["role"] == "assistant":
+                self._join(messages[-1], new_messages.pop(0))
             messages += new_messages
-        previous_role = role
-    return messages
+            previous_role = role
+        return messages
+
+    def remove_padding(self, tools: list[Any] | None) -> None:
+        """Take Arrow's nulls out of the calls that were read. Arguments that came as text are the model's own."""
+        for call in self._calls_given_as_objects:
+            remove_null_arguments(call, tools, is_padded=self._is_padded)
+
+    def _read_entry(self, given: Any) -> tuple[str, list[Message]]:
+        """One entry's role and messages. It gives several if its content holds the results of tools."""
+        entry = _plain_entry(given)
+        role = _read_role(entry)
+        if entry.get("images") or entry.get("image") or entry.get("audio"):
+            raise Unusable(MEDIA)
+        self._is_padded |= role == "user" and given.get("tool_calls", "") is None
+        self._note_unused(entry)
+
+        content = _read_entry_content(role, entry)
+        message: Message = {"role": role, "content": content.text}
+        if role in ("assistant", "call", "thought"):
+            message["role"] = "assistant"
+            self._add_answer_fields(message, entry, content)
+        elif content.tool_calls or entry.get("tool_calls"):
+            raise Unusable(UNPLACED_CALL, f"in a message of the {role}")
+        elif role == "user" and not content.tool_results and not content.text.strip():
+            raise Unreadable("empty prompt")
+        if entry.get("name") and "arguments" not in entry:
+            message["name"] = as_text(entry["name"])
+        if role != "call" and (call_id := first_of(entry, *CALL_ID_KEYS)):
+            message["tool_call_id"] = as_text(call_id)
+
+        if role == "tool":  # what the message says of a result holds for the part that wraps it
+            content.tool_results = [message | result for result in content.tool_results]
+        if content.tool_results and not says_something(message):
+            return "tool", content.tool_results
+        return role, [*content.tool_results, message]
+
+    def _note_unused(self, entry: Fields) -> None:
+        for key in entry.keys() - _READ_KEYS:
+            is_ours = key in ("token_ids", "token_check") and "token_check" in entry
+            if not is_ours and entry[key] not in ("", [], {}):
+                self.unused_keys.add(key)
+
+    def _add_answer_fields(self, message: Message, entry: Fields, content: Content) -> None:
+        """Give an assistant's `message` the reasoning, tool calls, weight and token ids that `entry` has."""
+        reasoning = content.reasoning
+        for key in REASONING_KEYS:
+            if entry.get(key):
+                reasoning = read_reasoning(entry[key])
+                break
+        if reasoning:
+            message["reasoning_content"] = reasoning
+
+        calls = content.tool_calls + as_list(decoded(entry.get("tool_calls") or entry.get("function_call")) or [])
+        for given in calls:
+            call, came_as_text = read_call(given)
+            message.setdefault("tool_calls", []).append(call)
+            if not came_as_text and "token_check" not in entry:
+                self._calls_given_as_objects.append(call)
+        if calls and message["content"].strip() == "null":  # Azure writes a missing text so
+            message["content"] = ""
+
+        if not self._is_supervised(entry, content):
+            message["weight"] = 0
+        if is_cut(first_of(entry, *FINISH_KEYS, "status")):
+            message["finish_reason"] = "length"
+        if "token_check" in entry and "token_ids" in entry:
+            message["token_ids"] = entry["token_ids"]
+            message["token_check"] = entry["token_check"]
+
+    def _is_supervised(self, entry: Fields, content: Content) -> bool:
+        """What an answer's marks say. A part without a mark follows its message."""
+        default = read_mark(entry) is not False
+        part_marks = set(content.marks)
+        for span in as_list(first_of(entry, *_SPAN_KEYS) or []):
+            part_marks.add(read_mark(_plain_entry(span)))
+        marks = {default if mark is None else mark for mark in part_marks}
+        self.is_partly_supervised |= len(marks) > 1
+        if not marks:
+            return default
+        return any(marks)
+
+    def _join(self, turn: Message, piece: Message) -> None:
+        """Add to an assistant's turn the text, reasoning or calls that were logged as the next message."""
+        if says_something(turn) and says_something(piece):
+            self.is_partly_supervised |= ("weight" in turn) != ("weight" in piece)
+        for key, value in piece.items():
+            if key in ("content", "reasoning_content", "tool_calls") and key in turn:
+                turn[key] += value
+            else:
+                turn.setdefault(key, value)
 
 
-def read_tools(value: Any) -> list[Any] | None:
-    """A record's tool definitions in OpenAI's spelling, or None if it has none."""
-    tools = decoded(value)
-    if not tools:
-        return None
-    tools = as_list(tools)
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise Unreadable("tools are not a list of objects")
-    return [_read_tool(tool) for tool in tools]
+def _is_plain(entry: Any) -> bool:
+    """Whether a message needs no converting, as most do not."""
+    if type(entry) is not dict or len(entry) != 2 or entry.get("role") not in ("user", "assistant", "system"):
+        return False
+    content = entry.get("content")
+    return type(content) is str and bool(content) and not content.isspace()
 
 
-def _read_tool(tool: dict[str, Any]) -> dict[str, Any]:
-    if "function" in tool:
-        return tool
-    function = {}
-    for key, value in tool.items():
-        if key == "input_schema":  # Anthropic's name
-            function["parameters"] = value
-        elif key != "type":
-            function[key] = value
-    return {"type": "function", "function": function}
+def _plain_entry(entry: Any) -> Fields:
+    if not isinstance(entry, dict):
+        raise Unreadable("a message is not an object")
+    return plain_keys(entry)
 
 
-def _read_role(entry: dict[str, Any]) -> str:
-    spelling = first_of(entry, "role", "from", "speaker")
+def _continues_turn(previous_role: str | None, role: str) -> bool:
+    """Whether two entries are one turn, which a target writes as its reasoning, then its text, then its calls."""
+    if role == "call":
+        return previous_role in ("thought", "assistant", "call")
+    return previous_role == "thought" and role in ("thought", "assistant")
+
+
+def _with_weights(entries: list[Any], weights: list[Any]) -> list[Any]:
+    """Mark as context the entries whose weight is 0."""
+    weighted = [_plain_entry(entry) for entry in entries]
+    marked = weighted
+    if len(weights) != len(marked):
+        marked = [entry for entry in weighted if _read_role(entry) in ("assistant", "call")]
+    if len(weights) != len(marked):
+        raise Unreadable("a mask does not fit the messages", f"{len(weights)} marks for {len(entries)} messages")
+    for entry, weight in zip(marked, weights, strict=True):
+        if not is_nonzero(weight):
+            entry["weight"] = 0
+    return weighted
+
+
+def _read_role(entry: Fields) -> str:
+    spelling = first_of(entry, *_ROLE_KEYS)
     if isinstance(spelling, str) and (role := _ROLE_OF.get(plain_name(spelling))):
         return role
+    if spelling is None:
+        item_type = str(entry.get("type"))
+        if item_type in _ROLE_OF_ITEM:
+            return _ROLE_OF_ITEM[item_type]
+        if item_type.endswith(("_call", "_call_output")):
+            raise Unusable(UNPLACED_CALL, item_type)
+        if "parts" in entry:  # Gemini lets the user's role be left out
+            return "user"
     raise Unreadable("unknown role", repr(spelling))
 
 
-def _read_message(role: str, entry: dict[str, Any]) -> list[Message]:
-    """Convert one entry. It gives one message, or more if its content holds the results of tools."""
-    if entry.get("images") or entry.get("image") or entry.get("audio"):
-        raise Unusable(MEDIA)
-    value = first_of(entry, "content", "value", "text", "parts")
+def _read_entry_content(role: str, entry: Fields) -> Content:
+    value = first_of(entry, *_CONTENT_KEYS)
+    if role == "thought":  # its `summary` is not what the target wrote
+        return Content(reasoning=read_reasoning(value))
     if role == "call":
-        role = "assistant"
-        entry = entry | {"tool_calls": value}
-        value = ""
-    if role == "tool" and isinstance(value, dict | list) and not _is_typed_parts(value):
-        value = json.dumps(value, ensure_ascii=False)
-
-    content = _read_content(value)
-    message: Message = {"role": role, "content": content.text}
-    if role == "assistant":
-        _add_answer_fields(message, entry, content)
-    elif value is None:
+        if "name" in entry and "arguments" in entry:
+            return Content(tool_calls=[entry])
+        if isinstance(value, str):
+            reasoning, calls = split_call_text(value)
+            return Content(reasoning=reasoning, tool_calls=calls)
+        return Content(tool_calls=as_list(value or []))
+    if role == "tool" and value is None:
+        value = entry.get("output")
+    if value is None and role != "assistant":
         raise Unreadable("a message has no content")
-    elif role == "user" and not content.tool_results and not content.text.strip():
-        raise Unreadable("empty prompt")
-    for key in ("name", "tool_call_id"):
-        if entry.get(key):
-            message[key] = as_text(entry[key])
-
-    if content.tool_results and not content.text:
-        return content.tool_results
-    return [*content.tool_results, message]
-
-
-def _add_answer_fields(message: Message, entry: dict[str, Any], content: _Content) -> None:
-    """Give an assistant's `message` the reasoning, tool calls, weight and token ids that `entry` has."""
-    reasoning = content.reasoning
-    for key in REASONING_KEYS:
-        if entry.get(key):
-            reasoning = as_text(entry[key])
-            break
-    if reasoning:
-        message["reasoning_content"] = reasoning
-
-    calls = content.tool_calls
-    if listed_calls := decoded(entry.get("tool_calls") or entry.get("function_call")):
-        calls = calls + as_list(listed_calls)
-    if calls:
-        message["tool_calls"] = [_read_call(call) for call in calls]
-
-    if not _is_supervised(first_of(entry, *_WEIGHT_KEYS)):
-        message["weight"] = 0
-    if "token_check" in entry and "token_ids" in entry:
-        message["token_ids"] = entry["token_ids"]
-        message["token_check"] = entry["token_check"]
-
-
-def _is_supervised(weight: Any) -> bool:
-    """Whether an answer of this weight is trained on. Only 0 and false, or their text, say no."""
-    if isinstance(weight, str):
-        try:
-            weight = json.loads(weight.lower()[:20])
-        except ValueError:
-            raise Unreadable("weight is not a number", repr(weight)) from None
-    if weight is None:
-        return True
-    if not isinstance(weight, int | float) or not 0 <= weight < math.inf:
-        raise Unreadable("weight is not a number", repr(weight))
-    return weight != 0
-
-
-def _is_typed_parts(value: Any) -> bool:
-    """Whether a tool's result is text or media in typed parts, rather than data of the tool's own."""
-    parts = as_list(value)
-    for part in parts:
-        if not isinstance(part, dict):
-            return False
-        part_type = str(part.get("type"))
-        if not part_type.endswith("text") and not _MEDIA_TYPES.match(part_type):
-            return False
-    return bool(parts)
-
-
-def _read_content(value: Any) -> _Content:
-    if value is None:
-        return _Content()
-    if not isinstance(value, list | dict):
-        return _Content(as_text(value))
-    content = _Content()
-    texts = []
-    thoughts = []
-    for part in as_list(value):
-        if not isinstance(part, dict):
-            texts.append(as_text(part))
-            continue
-        part = plain_keys(part)
-        part_type = _read_part_type(part)
-        payload = first_of(part, "text", "value", "content", part_type)
-        if part_type in ("text", "input_text", "output_text"):
-            texts.append(as_text(payload))
-        elif part_type in REASONING_KEYS:
-            thoughts.append(as_text(payload))
-        elif part_type in ("tool_call", "tool_use", "function_call"):
-            content.tool_calls.append(part if payload is None else payload)
-        elif part_type == "tool_result":
-            result = {"content": payload or "", "tool_call_id": part.get("tool_use_id")}
-            content.tool_results += _read_message("tool", result)
-        elif _MEDIA_TYPES.search(part_type):
-            raise Unusable(MEDIA)
-        else:
-            raise Unreadable("unknown kind of content", repr(part_type))
-    content.text = "".join(texts)
-    content.reasoning = "".join(thoughts)
-    return content
-
-
-def _read_part_type(part: dict[str, Any]) -> str:
-    """A part's `type`. One that has none is text if it has that key, or else is named by its first key."""
-    if part.get("type"):
-        return plain_name(str(part["type"]))
-    if "text" in part:
-        return "text"
-    return next(iter(part), "")
-
-
-def _read_call(value: Any) -> dict[str, Any]:
-    """One tool call in OpenAI's spelling, but with its arguments decoded, as engines give them to the template."""
-    call = decoded(value)
-    if not isinstance(call, dict):
-        raise Unreadable("a tool call has no name")
-    call = plain_keys(call)
-    function = call
-    if isinstance(call.get("function"), dict):
-        function = plain_keys(call["function"])
-    if not isinstance(function.get("name"), str):
-        raise Unreadable("a tool call has no name")
-    try:
-        arguments = decoded(first_of(function, "arguments", "parameters", "input", "args")) or {}
-    except Unreadable as fault:
-        raise Unreadable("a tool call has broken arguments", str(fault)) from None
-
-    result = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
-    if isinstance(call.get("id"), str):
-        return {"id": call["id"], **result}
-    return result
+    if role == "tool" and not is_typed_parts(value):
+        return Content(read_result(value))
+    return read_content(value)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TextIO
 
 from draftline.data.read import arrow, json_text, tables
 from draftline.data.read.encoding import find_encoding
-from draftline.data.read.faults import MAX_CHARACTERS, TOO_LARGE, Unreadable
+from draftline.data.read.faults import MAX_CHARACTERS, TOO_LARGE, Unreadable, Unusable
 from draftline.data.read.inputs import suffix
 from draftline.data.read.layouts import Columns
 from draftline.errors import InputError
@@ -37,7 +37,7 @@ class Record(NamedTuple):
     """One record of a file. `layouts.recognise` makes a conversation of its value."""
 
     line: int  # where it starts; in Parquet and Arrow, its row
-    value: str | dict[str, Any] | Unreadable  # JSON still to be decoded, a row, or why there is neither
+    value: str | dict[str, Any] | Unusable  # JSON still to be decoded, a row, or why there is neither
 
 
 def place(path: Path, line: int) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from draftline.data.read.faults import MAX_CHARACTERS, TOO_LARGE, Unreadable
 from draftline.data.read.layouts import Columns
-from draftline.data.read.messages import plain_name
+from draftline.data.read.values import plain_name
 from draftline.errors import InputError
 
 _SEPARATORS = ",\t;|"
