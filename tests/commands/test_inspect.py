@@ -69,3 +69,18 @@ def test_answers_too_short_to_draft_are_reported(target, tmp_path, capsys):
     assert "`train` refuses" in output
     assert main(arguments(target, tmp_path, [*cut, RECORDS[0]])) == 0
     assert "`train` refuses" not in capsys.readouterr().out
+
+
+def test_fields_that_were_not_used_are_listed(target, tmp_path, capsys):
+    answer = {"role": "assistant", "content": "A", "grade": 3, "name": "bot"}
+    request = {"messages": [{"role": "user", "content": "Q"}], "temperature": 1}
+    records = [
+        {"request": request, "response": {"id": "r", "choices": [{"message": answer}, {"message": answer}]}},
+        {"prompt": "R", "response": "A", "note": "", "metadata": {"finish_reason": "stop", "keep": False}},
+    ]
+    given = arguments(target, tmp_path, records)
+    assert main([*given, "--json"]) == 0
+    names = ["messages[].grade", "metadata.keep", "request.temperature", "response.choices.1", "response.id"]
+    assert json.loads(capsys.readouterr().out)["unused_fields"] == dict.fromkeys(names, 1)
+    assert main(given) == 0
+    assert "Fields not used: messages[].grade (1), metadata.keep (1)" in capsys.readouterr().out

@@ -2,11 +2,15 @@
 
 import functools
 import importlib.util
+import json
+import re
 from itertools import groupby
 from pathlib import Path
 
 from draftline.data.chat.tokens import Chat
 from draftline.data.read.layouts import Columns, recognise
+from draftline.data.store import Documents
+from draftline.data.tokenise import Tokeniser
 from tests import tiny
 
 STOPS = ["<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|return|>", "<|call|>", "<|user|>", "<|observation|>"]
@@ -68,3 +72,35 @@ def supervised_text(chat, documents):
         [chat.template.decode(one.tokens[start:end]) for start, end in runs(one.tokens, one.supervised)]
         for one in documents
     ]
+
+
+def marked(chat, tokens, supervised):
+    """A document as text, with what is supervised in double brackets."""
+    text = ""
+    position = 0
+    for start, end in runs(tokens, supervised):
+        text += f"{chat.template.decode(tokens[position:start])}[[{chat.template.decode(tokens[start:end])}]]"
+        position = end
+    return text + chat.template.decode(tokens[position:])
+
+
+def marked_record(chat, record, **columns):
+    documents = Tokeniser(chat, Columns(**columns), 100_000).tokenise(json.dumps(record)).tokenised.documents
+    return [marked(chat, one.tokens, one.supervised) for one in documents]
+
+
+def marked_store(chat, prepared):
+    if not prepared.ledger.kept:
+        return []
+    documents = Documents(prepared.folder)
+    return [marked(chat, documents.tokens(n).tolist(), documents.supervised(n).tolist()) for n in range(len(documents))]
+
+
+def answers_in(texts):
+    """The supervised spans of marked documents."""
+    return [span for text in texts for span in re.findall(r"\[\[(?!\[)(.*?)\]\]", text, re.DOTALL)]
+
+
+def chat_with(template, stops=("<|im_end|>",)):
+    tokenizer = tiny.make_tokenizer(template)
+    return Chat(tokenizer, tokenizer.convert_tokens_to_ids(list(stops)))

@@ -193,7 +193,7 @@ def _write_store(folder: Path, reader: DataReader, tokeniser: Tokeniser, ledger:
 
 def _tokenise_all(reader: DataReader, tokeniser: Tokeniser) -> Generator[Outcome, None, None]:
     """Each chunk's outcome, in order. A first, much quicker pass finds the history that a log repeats."""
-    repeats = find_repeats(reader, tokeniser.columns)
+    repeats = find_repeats(reader, tokeniser.columns, count_cores())
     jobs = (_make_job(chunk, repeats) for chunk in read_chunks(reader, _CHUNK_RECORDS))
     yield from share_out(tokeniser, jobs, count_cores(), _CHUNKS_WITHOUT_WORKERS)
 

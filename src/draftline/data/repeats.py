@@ -23,7 +23,6 @@ from draftline.data.read.conversations import Conversation
 from draftline.data.read.faults import Excused, Unusable
 from draftline.data.read.layouts import Columns, recognise
 from draftline.data.read.messages import Message
-from draftline.system.hardware import count_cores
 
 REPEATED = "its answers are in another record's history"
 
@@ -59,12 +58,12 @@ class Repeat(NamedTuple):
 _WHOLE = Repeat(is_whole=True)
 
 
-def find_repeats(reader: DataReader, columns: Columns) -> dict[int, Repeat]:
+def find_repeats(reader: DataReader, columns: Columns, num_cores: int) -> dict[int, Repeat]:
     """What is repeated in each record that has any repeat, by the record's number over all files."""
     records = [np.zeros(0, _RECORD)]
     turns = [np.zeros(0, _TURN)]
     chunks = read_chunks(reader, _CHUNK_RECORDS)
-    with closing(share_out(partial(_hash_chunk, columns), chunks, count_cores(), _CHUNKS_WITHOUT_WORKERS)) as hashed:
+    with closing(share_out(partial(_hash_chunk, columns), chunks, num_cores, _CHUNKS_WITHOUT_WORKERS)) as hashed:
         for chunk_records, chunk_turns in hashed:
             records.append(chunk_records)
             turns.append(chunk_turns)

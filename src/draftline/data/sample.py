@@ -14,10 +14,11 @@ from typing import Any, NamedTuple, TextIO
 import numpy as np
 
 from draftline.data.naming import default_sources
+from draftline.data.read.batches import DataReader
 from draftline.data.read.faults import Unusable, load_json
 from draftline.data.read.layouts import Columns, recognise
 from draftline.data.read.ledger import RecordLedger, screen
-from draftline.data.read.records import Record, place, read_records
+from draftline.data.read.records import Record, place
 from draftline.errors import InputError, RunError
 from draftline.system.files import remove, scratch
 from draftline.system.progress import advance, log
@@ -57,11 +58,11 @@ class _Sample(Selection):
         self._origins: list[_Origin] = []  # for each line of `path`
         self._ledger = RecordLedger(given, is_lenient=True)
 
-    def write(self, numbers: set[int], num_records: int) -> None:
+    def write(self, reader: DataReader, numbers: set[int], num_records: int) -> None:
         """Copy the records with these numbers, counted over all files. Those that cannot be read are dropped."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with self._path.open("w", encoding="utf-8") as out:
-            for number, (file, record) in enumerate(_read_all(self._given, self._columns)):
+            for number, (file, record) in enumerate(_read_all(reader)):
                 if number in numbers:
                     self._copy(file, record, out)
                 if number % _RECORDS_BETWEEN_REPORTS == 0:
@@ -112,8 +113,9 @@ def select_records(
     if max_records is None:
         yield Selection(files)
         return
-    screen(files, columns, lambda value: recognise(value, columns), is_lenient=False)
-    num_records = sum(1 for _ in _read_all(files, columns))
+    reader = DataReader(files, columns)
+    screen(files, columns, lambda value: recognise(value, columns), is_lenient=False, reader=reader)
+    num_records = sum(1 for _ in _read_all(reader))
     if num_records <= max_records:
         yield Selection(files)
         return
@@ -124,7 +126,7 @@ def select_records(
     sample = _Sample(files, columns, sample_folder / "sample.jsonl")
     try:
         try:
-            sample.write(_draw(num_records, max_records, seed), num_records)
+            sample.write(reader, _draw(num_records, max_records, seed), num_records)
         except OSError as error:
             raise InputError(f"Cannot write the sample to {folder}: {error.strerror}. Make room there.") from error
         yield sample
@@ -142,10 +144,10 @@ def _draw(num_records: int, size: int, seed: int) -> set[int]:
     return set(order[:size].tolist())
 
 
-def _read_all(files: Sequence[Path], columns: Columns) -> Iterator[tuple[int, Record]]:
+def _read_all(reader: DataReader) -> Iterator[tuple[int, Record]]:
     """Every record, with the index of its file."""
-    for file, path in enumerate(files):
-        for record in read_records(path, columns):
+    for file in range(len(reader.files)):
+        for record in reader.read(file):
             yield file, record
 
 

@@ -5,21 +5,24 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from draftline.config import RegenerateConfig, longest_answer
-from draftline.data.read.conversations import Conversation, Document
+from draftline.data.read.batches import DataReader
+from draftline.data.read.conversations import Conversation, Document, Form
 from draftline.data.read.faults import Unusable
 from draftline.data.read.layouts import Columns, recognise
 from draftline.data.read.ledger import RecordLedger, screen
-from draftline.data.read.records import read_records
+from draftline.data.repeats import Repeat, find_repeats, without_repeat
 from draftline.errors import InputError, RunError, Stopped
 from draftline.generate.backend import choose_backend
 from draftline.generate.dialogue import FAILED, Assignment, Dialogue, Limits
 from draftline.generate.digest import JobDigests
 from draftline.generate.output import AnswerFile, open_answers
+from draftline.system.hardware import count_cores
 from draftline.system.progress import advance, log
 from draftline.target.source import Source
 
@@ -132,7 +135,9 @@ class Task:
             max_new_tokens=longest_answer(config, self.backend.runs_on_cpu),
             max_length=max_length or max_positions or _NO_LENGTH_LIMIT,
         )
-        screen(files, self.columns, lambda value: self._read(_Record(value)), is_lenient=False)
+        self._asks_by_messages = config.server is not None
+        self._reader = DataReader(files, self.columns)
+        screen(files, self.columns, lambda value: self._read(_Record(value)), is_lenient=False, reader=self._reader)
 
         digests = JobDigests(
             config,
@@ -149,6 +154,11 @@ class Task:
         self._other_limit_digest = digests.current(self._other_limit)
         # Every digest under which this command may have begun a file, the likeliest first.
         self.resumable_digests = [self.digest, self._other_limit_digest, digests.format_1()]
+
+    @cached_property
+    def repeats(self) -> dict[int, Repeat]:
+        """What each record of a log leaves to others, by its number. Finding out takes a pass over the data."""
+        return find_repeats(self._reader, self.columns, count_cores())
 
     def write(self, out: Path, log_folder: Path | None = None) -> Regeneration:
         """Add the rows that `out` lacks, and put them all in order. Engines log to `log_folder`, or beside `out`."""
@@ -173,7 +183,7 @@ class Task:
                 ledger.keep(record.file)
                 continue
             try:
-                content = self._read(record)
+                content = self._read(record, self.repeats.get(record.number))
             except Unusable as fault:
                 ledger.drop(record.file, record.line, fault)
                 continue
@@ -185,20 +195,25 @@ class Task:
 
     def records(self) -> Iterator[_Record]:
         number = 0
-        for file, path in enumerate(self.files):
-            for line, value in read_records(path, self.columns):
+        for file in range(len(self.files)):
+            for line, value in self._reader.read(file):
                 yield _Record(value, number, file, line)
                 number += 1
 
-    def _read(self, record: _Record) -> Dialogue | Conversation | Document:
+    def _read(self, record: _Record, repeat: Repeat | None = None) -> Dialogue | Conversation | Document:
         """A dialogue at its first prompt, or else what is to be copied as it is. Raises `Unusable`."""
         content, _ = recognise(record.value, self.columns)
+        if isinstance(content, Conversation):
+            content = without_repeat(content, repeat)
+        content = self.chat.interpret(content)
         if isinstance(content, Document):
             if self.keeps_answers:
                 return content
             raise Unusable("token ids, where a prompt is needed")
         if self.keeps_answers and not content.is_unanswered():
             return content
+        if content.form is Form.TEMPLATED and self._asks_by_messages:
+            raise Unusable("a templated prompt, which --server would template again (use --engine instead)")
         # The row carries the options that it was answered under, so it is trained under them too.
         conversation = replace(content, options=self.chat.options | content.options)
         dialogue = Dialogue(record.number, record.file, record.line, conversation)
@@ -221,6 +236,11 @@ class _Writer:
     @property
     def num_done(self) -> int:
         return len(self.output.offsets) + self.tally.num_dropped()
+
+    def count_missing(self) -> int:
+        """How many records may still need an answer."""
+        repeated = {number for number, repeat in self.task.repeats.items() if repeat.is_whole}
+        return self.num_records - len(repeated.union(self.output.offsets))
 
     def take(self, dialogue: Dialogue) -> None:
         """Write the row of a dialogue that the backend has finished, or count its fault."""
@@ -284,7 +304,8 @@ def _answer_missing(writers: list[_Writer], log_stem: Path) -> None:
                 yield dialogue
 
     first = writers[0]
-    assignment = Assignment(first.task.limits, first.output.server_model, num_records - num_done, log_stem)
+    num_missing = sum(writer.count_missing() for writer in writers)
+    assignment = Assignment(first.task.limits, first.output.server_model, num_missing, log_stem)
     with closing(first.task.backend.answer(missing(), assignment)) as finished:
         for dialogue in finished:
             dialogue.file, index = divmod(dialogue.file, len(writers))

@@ -22,6 +22,7 @@ from draftline.errors import InputError
 from draftline.generate.dialogue import FAILED
 from draftline.generate.task import Regeneration, Task, write_together
 from draftline.run.folder import RunFolder
+from draftline.run.identity import find_identity
 from draftline.system.files import unfinished
 from draftline.system.progress import log
 from draftline.target.source import Source
@@ -64,9 +65,10 @@ class _Input:
     selection: Selection
     as_given: Prepared | None = None  # None under --regenerate
     answers: Path | None = None  # None if no answer is wanted
+    began_on_answers: bool = False  # a stopped run has trained on the target's, whatever the records have
 
     def needs_answers(self) -> bool:
-        return self.as_given is None or self.as_given.totals["unanswered"] > 0
+        return self.as_given is None or self.began_on_answers or self.as_given.totals["unanswered"] > 0
 
 
 def check_data(config: TrainConfig) -> None:
@@ -156,16 +158,26 @@ def _prepare_as_given(one: _Input, tokeniser: Tokeniser, folder: RunFolder, anno
     earlier_stores = set(folder.documents.glob("*"))
     as_given = prepare(one.selection.files, tokeniser, folder.documents)
     one.as_given = as_given
+    one.began_on_answers = _began_on_answers(folder, as_given)
     if announce:
         announce(as_given)
     if not one.needs_answers():
         return
-    log.info(
-        f"{as_given.totals['unanswered']:,} prompts have no answer in {one.flag}, so the target's own are used. "
-        f"Columns: {'; '.join(as_given.layouts)}."
-    )
+    if num_unanswered := as_given.totals["unanswered"]:
+        log.info(
+            f"{num_unanswered:,} prompts have no answer in {one.flag}, so the target's own are used. "
+            f"Columns: {'; '.join(as_given.layouts)}."
+        )
     if as_given.folder not in earlier_stores:  # this call made it, and nothing will read it
         shutil.rmtree(as_given.folder)
+
+
+def _began_on_answers(folder: RunFolder, as_given: Prepared) -> bool:
+    """Whether a stopped run has trained on the target's answers, because earlier rules missed those of its data."""
+    earlier = find_identity(folder)
+    if earlier is None or earlier.validation_data or not folder.has_results():
+        return False
+    return earlier.data != as_given.digest and any(folder.answers.glob("*.jsonl"))
 
 
 def _prepare_answered(one: _Input, tokeniser: Tokeniser, folder: RunFolder) -> Prepared:

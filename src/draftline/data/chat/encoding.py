@@ -13,36 +13,40 @@ class PromptEncoder:
     """The tokens of one prompt after another, each as if it had been tokenised in one piece.
 
     A tokenizer first splits a text at its special tokens. So where two prompts agree up to such a token, their tokens
-    before it agree too, and only the rest is tokenised.
+    before it agree too, and only the rest is tokenised. That is tried at the last such token of the prompt before, for
+    a conversation's next turn, and then at its first, for the next conversation under the same system prompt.
     """
 
-    def __init__(self, template: Template, boundaries: dict[int, str], max_length: int) -> None:
-        self.tokens: list[int] = []  # of the latest prompt: all of them, or at least `max_length`
+    def __init__(self, template: Template, boundaries: dict[int, str]) -> None:
+        self.tokens: list[int] = []  # of the latest prompt: all of them, or more than its `max_length`
         self._template = template
         self._boundaries = boundaries  # special tokens at which to start again, and their text
-        self._max_length = max_length
         self._text = ""
+        self._is_whole = True  # `tokens` are all of the text's
 
-    def advance(self, text: str) -> int:
+    def advance(self, text: str, max_length: int) -> int:
         """Move on to the prompt `text`. Returns how many of `tokens` are known to have stayed as they were."""
         num_kept, position = self._find_restart(text)
-        del self.tokens[num_kept:]
-        self.tokens += encode_start(self._template, text[position:], self._max_length - num_kept)
+        rest = encode_start(self._template, text[position:], max(max_length - num_kept, 0))
+        self.tokens[num_kept:] = rest
         self._text = text
+        self._is_whole = len(self.tokens) < max_length
         return num_kept
 
     def _find_restart(self, text: str) -> tuple[int, int]:
-        """The place of the last prompt's last boundary, in tokens and in characters, if `text` agrees up to there."""
-        if len(self.tokens) >= self._max_length:  # they may be only the start of the text's
+        """A place up to which `text` agrees with the last prompt, in tokens and in characters."""
+        if not self._is_whole:
             return 0, 0
-        for index in reversed(range(len(self.tokens))):
-            boundary = self._boundaries.get(self.tokens[index])
-            if boundary is None:
-                continue
-            position = self._text.rfind(boundary)
-            if position > 0 and text.startswith(self._text[: position + len(boundary)]):
-                return index, position
-            break
+        indices = range(len(self.tokens))
+        for order, find in ((reversed(indices), self._text.rfind), (indices, self._text.find)):
+            for index in order:
+                boundary = self._boundaries.get(self.tokens[index])
+                if boundary is None:
+                    continue
+                position = find(boundary)
+                if position > 0 and text.startswith(self._text[: position + len(boundary)]):
+                    return index, position
+                break
         return 0, 0
 
 

@@ -17,6 +17,8 @@ def extract_tagged_reasoning(message: Message, traits: TemplateTraits, previous_
             return message | {"finish_reason": "length"}
         return message
 
+    if ">" not in content and "]" not in content:  # it has no tag at all, which is far quicker to see
+        return message
     is_opened = previous_role in traits.reasoning.opened_after
     for opening, closing in _known_tags(traits):
         # Without an opening tag from either side, only a closing tag on a line of its own ends reasoning.

@@ -1,7 +1,8 @@
 """Render messages with a target's chat template, and go between text and tokens."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import cache
 from typing import Any
 
 from draftline.data.read.faults import Unusable
@@ -20,8 +21,10 @@ class Template:
     def __init__(self, tokenizer: Any) -> None:
         self.text: str = tokenizer.get_chat_template()
         self.text_with_tools: str = tokenizer.get_chat_template(tools=[{}])  # some models have a second template
-        self._special_tokens = dict(tokenizer.special_tokens_map)
-        self.bos_token = str(self._special_tokens.get("bos_token") or "")
+        self.bos_token = str(tokenizer.special_tokens_map.get("bos_token") or "")
+        # Every variable is copied for every rendering, so only those that the template names are passed.
+        source = self.text + self.text_with_tools
+        self._special_tokens = {name: token for name, token in tokenizer.special_tokens_map.items() if name in source}
         self._is_standard = _is_standard(tokenizer)
         self._tokenizer = tokenizer
         if self._is_standard:
@@ -34,8 +37,7 @@ class Template:
         self, messages: list[Message], tools: Any, options: dict[str, Any], *, add_generation_prompt: bool
     ) -> str:
         """The text of `messages`, with `options` as the template's variables. Raises `Unusable` if it refuses them."""
-        from transformers.utils.chat_template_utils import render_jinja_template
-
+        render_jinja_template = _import_renderer()
         arguments = {"tools": tools, "add_generation_prompt": add_generation_prompt}
         try:
             if not self._is_standard:
@@ -53,7 +55,7 @@ class Template:
         """The tokens of `text`. None are added, since the template writes its own special tokens."""
         try:
             if self._is_standard:
-                return self._tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids  # without offsets
+                return self._tokenizer.encode(text, add_special_tokens=False).ids
             return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
         except (TypeError, UnicodeError) as error:
             raise Unusable("text is not valid Unicode") from error
@@ -74,6 +76,14 @@ class Template:
             if not (token.normalized or token.single_word or token.lstrip or is_part_of_another):
                 boundaries[number] = token.content
         return boundaries
+
+
+@cache
+def _import_renderer() -> Callable[..., Any]:
+    """transformers' renderer. Importing it is slow, and the statement is too costly to repeat for each rendering."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    return render_jinja_template
 
 
 def _is_standard(tokenizer: Any) -> bool:

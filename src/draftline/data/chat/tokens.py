@@ -46,7 +46,7 @@ class Chat:
         self._special_tokens = json.dumps(tokenizer.special_tokens_map, sort_keys=True, default=str)
         stop_strings = [self.template.decode([token]) for token in self.stop_tokens]
         self._stop_strings = tuple(text for text in stop_strings if text.strip())
-        self._boundaries = self.template.find_boundaries(self.stop_tokens)
+        self._prompts = PromptEncoder(self.template, self.template.find_boundaries(self.stop_tokens))
         self._formats: dict[str, ChatFormat] = {}  # by their options
 
     def with_options(self, options: dict[str, Any]) -> "Chat":
@@ -99,12 +99,13 @@ class Chat:
         """Make documents in which every answer is supervised, and follows the very prompt that it would be served with.
 
         That is one document, unless the template rewrites earlier turns (to drop their reasoning, say).
+        The last prompt's tokens are kept for the next call, so only one thread may use this method.
         """
         conversation = self._split_if_templated(conversation)
         transcript = self._transcribe(conversation)
         turns = conversation.answers()
         texts = Lookahead(transcript, turns) if isinstance(transcript, Transcript) else transcript
-        builder = _DocumentBuilder(PromptEncoder(self.template, self._boundaries, max_length), max_length)
+        builder = _DocumentBuilder(self._prompts, max_length)
         result = Tokenised()
         skip_before = 0
         for turn in turns:
@@ -208,7 +209,7 @@ class _DocumentBuilder:
 
     def set_prompt(self, text: str) -> bool:
         """Take the next prompt, and say whether it leaves room for an answer."""
-        self._num_shared = min(self._num_shared, self._prompts.advance(text))
+        self._num_shared = min(self._num_shared, self._prompts.advance(text, self._max_length))
         has_room = len(self._prompts.tokens) < self._max_length
         self._overlong_prompt = None if has_room else text
         return has_room

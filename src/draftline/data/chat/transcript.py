@@ -17,6 +17,7 @@ from draftline.data.read.faults import Unusable
 from draftline.data.read.messages import Message
 from draftline.data.read.parts import REASONING_KEYS
 
+_PROMPT_ENDING = 16  # characters, which show how a prompt opens the turn
 _REASONING_SAMPLE = 40  # characters, by which reasoning is found in an answer's text
 
 
@@ -127,7 +128,7 @@ class Transcript:
             whole = self._render([*bare_history, answer])
         except Unusable:
             return None
-        if whole.startswith(bare_prompt):
+        if whole.startswith(bare_prompt) and bare_prompt.endswith(prompt_text[-_PROMPT_ENDING:]):
             return whole.removeprefix(bare_prompt)
         return None
 

@@ -50,7 +50,7 @@ class Assembly:
 
     def read_turns(self, entries: Any, *, are_all_questions: bool, weights: list[Any] | None = None) -> list[Message]:
         """Read a list of messages, or of strings that alternate between user and assistant or are all questions."""
-        if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
+        if not isinstance(entries, list) or set(map(type, entries)) - {str}:
             return self.reader.read(entries, weights)
         if entries and is_message(as_container(entries[0])):  # each is in JSON
             return self.reader.read(list(map(decoded, entries)), weights)
@@ -64,6 +64,8 @@ class Assembly:
 
     def take_weights(self) -> list[Any] | None:
         """The record's list that marks which of its messages are supervised, if it has one."""
+        if not self.fields:
+            return None
         weights = decoded(take_first(self.fields, *_TURN_MASKS))
         if weights is not None and not isinstance(weights, list):
             raise Unreadable("a mask does not fit the messages", "it is not a list")
@@ -98,9 +100,7 @@ class Assembly:
         if not messages:
             raise Unreadable("no messages")
         self._check_whole()
-        conversation = Conversation(messages, form=form)
-        if self.fields:
-            conversation = self._with_other_fields(messages, form)
+        conversation = self._with_other_fields(messages, form)
         if len(conversation.messages) > MAX_MESSAGES:
             raise Unreadable(f"over {MAX_MESSAGES:,} messages")
         self.reader.remove_padding(conversation.tools)
@@ -119,6 +119,8 @@ class Assembly:
 
     def _with_other_fields(self, messages: list[Message], form: Form) -> Conversation:
         fields = self.fields
+        if not fields:
+            return Conversation(messages, form=form)
         options = decoded(fields.pop("chat_template_kwargs", None)) or {}
         if not isinstance(options, dict):
             raise Unreadable("chat_template_kwargs is not an object")

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from draftline.data.read.assembly import SYSTEMS, Assembly, as_entries, is_several_texts
 from draftline.data.read.conversations import Conversation, Document, Form
-from draftline.data.read.envelopes import open_envelopes
+from draftline.data.read.envelopes import Opened, open_envelopes
 from draftline.data.read.faults import Unreadable, Unusable, check_text, check_value, load_json
 from draftline.data.read.messages import Message
 from draftline.data.read.parts import MEDIA
@@ -21,6 +21,7 @@ from draftline.data.read.values import Fields, as_text, decoded, follow, plain_k
 
 _CHATS = ("messages", "conversations", "conversation", "chat", "dialog", "dialogue", "turns")
 _PROMPTS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "prompts", "inputs")
+_REQUESTS = ("request", "request_body")  # a table may keep a logged request as JSON
 _CONTEXTS = ("input", "context")
 _ANSWERS = (
     *("response", "completion", "output", "answer", "solution", "assistant", "chosen", "reply"),
@@ -30,6 +31,7 @@ _RARE_ANSWERS = ("preferred_output", "chosen_response")  # looked for only if th
 _MEDIA = frozenset(["image", "images", "image_url", "audio", "audios", "video", "videos"])
 _NEVER_ANSWERS = (*SYSTEMS, "source", "id", "tools", "history", "chat_template_kwargs")
 _OUTER_PROMPTS = frozenset([*_CHATS, *_PROMPTS]) - {"inputs", "user"}  # these two mean other things in logs
+_PLAIN_COLUMNS = frozenset([*_CHATS, "prompt", "tools", "source", "id"])  # most records have only these
 _SPECIAL_TOKEN = re.compile(r"\s*(<[|｜]|<(s|bos|start_of_turn)>|\[(INST|SYSTEM_PROMPT|gMASK)\])")  # noqa: RUF001
 
 
@@ -110,6 +112,8 @@ def _decode_record(value: Any, columns: Columns) -> Fields:
 
 def _open_record(fields: Fields, columns: Columns) -> Assembly:
     """Bring what the user's dotted paths lead to, and what envelopes hold, to the top of the record."""
+    if not columns.prompt and not columns.answer and fields.keys() <= _PLAIN_COLUMNS:
+        return Assembly(Opened(fields), ignores_answers=columns.ignores_answers)
     prompt_key = _lift_column(fields, columns.prompt)
     answer_key = _lift_column(fields, columns.answer)
     has_prompt = not _OUTER_PROMPTS.isdisjoint(fields)
@@ -315,7 +319,7 @@ def _only_one(keys: list[str], flag: str) -> str:
 # Tried in this order, for each record by itself.
 LAYOUTS = (
     Layout(("input_ids",), _read_token_layout),
-    Layout(_CHATS, _read_chat_layout),
+    Layout((*_CHATS, *_REQUESTS), _read_chat_layout),
     Layout((*_PROMPTS, "input"), _read_prompt_layout),
     Layout((), _read_text_layout),
 )

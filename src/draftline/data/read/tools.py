@@ -35,7 +35,8 @@ def read_tools(value: Any) -> list[Any] | None:
         if not isinstance(entry, dict):
             raise Unreadable("tools are not a list of objects")
         tools += [_read_definition(definition) for definition in _unwrap_definitions(entry)]
-    if _has_padding(tools):
+    # JSON in a string went through no table as it is, so it takes a null property to show that it did before.
+    if _has_null_property(tools) or (not isinstance(value, str) and _has_padding(tools)):
         tools = without_nulls(tools)
     return tools or None
 
@@ -77,6 +78,14 @@ def _unwrap_schema(schema: Any) -> Any:
     if isinstance(schema, dict) and list(schema) == ["json"]:  # Bedrock's
         return as_container(schema["json"])
     return schema
+
+
+def _has_null_property(tools: list[Any]) -> bool:
+    for tool in tools:
+        properties = follow(tool, "function.parameters.properties")
+        if isinstance(properties, dict) and None in properties.values():
+            return True
+    return False
 
 
 def _has_padding(value: Any) -> bool:
