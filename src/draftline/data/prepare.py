@@ -122,7 +122,7 @@ def _from_index(folder: Path, index: dict[str, Any], files: Sequence[Path], is_l
         ledger = RecordLedger.from_json(index["ledger"], files, is_lenient)
         ledger.describe_dropped()  # the first release's index has no checksum, so only use shows its damage
         totals = Counter(index["totals"])
-        unused_fields = Counter(index.get("unused_fields"))  # earlier rules did not note them
+        unused_fields = Counter[str](index.get("unused_fields", {}))  # earlier rules did not note them
         return Prepared(folder, index["content"], ledger, totals, Counter(index["layouts"]), unused_fields)
     except (LookupError, TypeError, ValueError) as error:
         raise store.DamagedStore("the account of its records cannot be read") from error
