@@ -211,6 +211,7 @@ class Task:
                 return content
             raise Unusable("token ids, where a prompt is needed")
         if self.keeps_answers and not content.is_unanswered():
+            self.chat.check_tools(content)  # its row will pass for the target's own
             return content
         if content.form is Form.TEMPLATED and self._asks_by_messages:
             raise Unusable("a templated prompt, which --server would template again (use --engine instead)")

@@ -168,6 +168,7 @@ def test_tools_that_the_target_would_never_see_drop_the_record():
     with pytest.raises(Unusable, match="cannot write tool definitions"):
         marked_record(chat_for(), record)
     assert answers_in(marked_record(chat_for(), record | {"system": "You may call weather."})) == ["A<|im_end|>"]
+    assert answers_in(marked_record(chat_for(), record | {"draftline": {"record": 0}})) == ["A<|im_end|>"]
 
 
 def the_slow_way(chat, given, max_length):

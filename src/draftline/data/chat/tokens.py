@@ -85,6 +85,11 @@ class Chat:
             return content.readable_copy
         return content
 
+    def check_tools(self, conversation: Conversation) -> None:
+        """Raise `Unusable` if the conversation's answers were written with tools that their prompts would lack."""
+        if conversation.tools and not conversation.is_regenerated and conversation.form is not Form.TEMPLATED:
+            Transcript(conversation, self._format_for(conversation)).check_tools_are_placed()
+
     def prompt_tokens(self, conversation: Conversation) -> list[int]:
         """What an engine would feed the target to get the conversation's last answer."""
         conversation = self._split_if_templated(conversation)
@@ -102,6 +107,7 @@ class Chat:
         The last prompt's tokens are kept for the next call, so only one thread may use this method.
         """
         conversation = self._split_if_templated(conversation)
+        self.check_tools(conversation)
         transcript = self._transcribe(conversation)
         turns = conversation.answers()
         texts = Lookahead(transcript, turns) if isinstance(transcript, Transcript) else transcript

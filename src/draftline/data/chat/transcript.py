@@ -47,8 +47,6 @@ class Transcript:
         self._adapted = [self._traits.adapt(message) for message in self._messages]
         self._roles = [message["role"] for message in self._messages]
         self._has_developer = "developer" in self._roles
-        if self._tools and not self._traits.tools.writes_definitions:
-            self._check_tools_are_placed()
 
     def prompt_text(self, turn: int, first: int = 0) -> str:
         """What an engine would feed the target to have it write `turn`, which may be the one after the last."""
@@ -83,6 +81,19 @@ class Transcript:
             return False
         return self._traits.reasoning.delimiters is None or reasoning.strip()[:_REASONING_SAMPLE] not in text
 
+    def check_tools_are_placed(self) -> None:
+        """Raise `Unusable` if the target would never learn of the tools, from the template or a system message."""
+        if not self._tools or self._traits.tools.writes_definitions:
+            return
+        opening = self._adapted[: [*self._roles, "assistant"].index("assistant", 1)]
+        instructions = "".join(str(message["content"]) for message in opening if message["role"] != "user")
+        if all(str(tool["function"]["name"]) in instructions for tool in self._tools):
+            return
+        opening = self._traits.place_instructions(opening)
+        without_tools = self._template.render(opening, None, self._format.options, add_generation_prompt=True)
+        if self._render(opening, add_generation_prompt=True) == without_tools:
+            raise Unusable("the chat template cannot write tool definitions")
+
     def window_start(self, turn: int) -> int:
         """The `first` of the shortest window in which `turn` follows what it really does: the answer before it."""
         for earlier in reversed(range(turn)):
@@ -100,17 +111,6 @@ class Transcript:
             messages = self._traits.place_instructions(messages)
         options = self._format.options
         return self._template.render(messages, self._tools, options, add_generation_prompt=add_generation_prompt)
-
-    def _check_tools_are_placed(self) -> None:
-        """Raise `Unusable` if the target would never learn of the tools, from the template or a system message."""
-        opening = self._adapted[: [*self._roles, "assistant"].index("assistant", 1)]
-        instructions = "".join(str(message["content"]) for message in opening if message["role"] != "user")
-        if all(str(tool["function"]["name"]) in instructions for tool in self._tools or ()):
-            return
-        opening = self._traits.place_instructions(opening)
-        without_tools = self._template.render(opening, None, self._format.options, add_generation_prompt=True)
-        if self._render(opening, add_generation_prompt=True) == without_tools:
-            raise Unusable("the chat template cannot write tool definitions")
 
     def _continue_prompt(self, history: list[Message], prompt_text: str, answer: Message) -> str | None:
         """What the template adds to the prompt for `answer`, or None if it does not write a turn after its prompt."""
@@ -203,7 +203,7 @@ def _tidy_answers(conversation: Conversation, chat_format: ChatFormat) -> list[M
 def _without_end_of_turn(message: Message, stop_strings: tuple[str, ...]) -> Message:
     """An answer without the stop tokens that it was saved with, since the template writes its own."""
     content = message["content"]
-    if not content.rstrip().endswith(stop_strings):
+    if not content.rstrip().endswith(stop_strings) or "token_ids" in message:  # we saved that one, without its stop
         return message
     while stop := next((text for text in stop_strings if content.rstrip().endswith(text)), None):
         content = content.rstrip().removesuffix(stop)

@@ -40,7 +40,7 @@ class Assembly:
         """The names of what has not been used. An object's fields are named one by one."""
         names = {f"messages[].{key}" for key in self.reader.unused_keys}
         for key, value in self.fields.items():
-            if key == "draftline" or value in ("", [], {}):  # the first is the header of a row of `regenerate`
+            if value in ("", [], {}):
                 continue
             if isinstance(value, dict):
                 names.update(f"{self.name(key)}.{inner}" for inner in value if value[inner] is not None)
@@ -135,6 +135,7 @@ class Assembly:
             cut=is_cut(take_first(fields, *FINISH_KEYS)),
             options=options,
             form=form,
+            is_regenerated=fields.pop("draftline", None) is not None,
         )
 
     def _take_system(self, messages: list[Message]) -> list[Message]:

@@ -26,6 +26,7 @@ class Conversation:
     cut: bool = False  # the last answer ran into a length limit, so it has no end-of-turn token
     options: dict[str, Any] = field(default_factory=dict)  # for the chat template
     form: Form = field(default=Form.MESSAGES, compare=False)
+    is_regenerated: bool = False  # it is a row of `regenerate`, so its answers follow the target's own prompts
 
     def answers(self) -> list[int]:
         """The indices of the messages to supervise. A first message has no prompt, so it is never one of them."""
