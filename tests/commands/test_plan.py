@@ -15,7 +15,6 @@ from draftline.commands import train as command
 from draftline.config import PlanConfig, TrainConfig, read_toml
 from draftline.errors import InputError
 from draftline.forecast import estimate
-from draftline.generate.task import Task
 from draftline.system.gpus import GPUS
 from draftline.train import launch
 from tests import tiny
@@ -202,7 +201,7 @@ def test_train_shows_the_bill_before_it_writes_an_answer(target, tmp_path, monke
     def stop(*arguments):
         raise InputError("about to answer")
 
-    monkeypatch.setattr(Task, "write", stop)
+    monkeypatch.setattr("draftline.run.documents.write_together", stop)
     caplog.set_level(logging.INFO, "draftline")
     data = tiny.write_jsonl(tmp_path / "p.jsonl", [{"prompt": f"Q{number}"} for number in range(9)])
     with pytest.raises(InputError, match="about to answer"):

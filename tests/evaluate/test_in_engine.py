@@ -251,6 +251,13 @@ def test_training_ends_by_naming_the_command_if_vllm_is_there(trained, target, r
     assert describe_training(result).endswith(command)
 
 
+def test_a_run_folder_stands_for_its_drafter(given, vllm, run):
+    vllm.rounds = scripted_rounds({7: [2] * 12, 4: [1] * 24})
+    evaluate(EvalConfig(**given | {"drafter": run.path}, block_size=[8]))
+    assert vllm.configs()[1]["model"] == str(run.drafter)
+    assert (run.path / "served.json").exists()
+
+
 def test_a_run_that_is_training_keeps_its_report(given, run, monkeypatch, caplog):
     monkeypatch.setattr("draftline.run.folder._SECONDS_FOR_LOCK", 0.1)
     (run_drafter,) = find_run_drafters(EvalConfig(**given))

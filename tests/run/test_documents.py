@@ -91,6 +91,7 @@ def test_a_run_validates_scores_and_resumes_on_its_validation_data(options, writ
     folder = options["out"]
     assert scored == ["v0", "v1", "v2"]
     assert json.loads((folder / "validation.json").read_text())["by_source"].keys() == {"held.csv", "more.jsonl"}
+    assert "<dt>Held-out records</dt><dd>3</dd>" in (folder / "report.html").read_text()
 
     before = contents(folder)
     for changes, words in [

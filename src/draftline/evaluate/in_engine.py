@@ -15,7 +15,7 @@ from draftline.engine.families import VLLM, drafting_engines, needs_newer_vllm
 from draftline.engine.speculation import MTP, NO_SPECULATION, Speculation
 from draftline.engine.vllm_process import INSTALL_ADVICE, EngineFailed, find_vllm
 from draftline.errors import InputError
-from draftline.evaluate.decode import Answer
+from draftline.evaluate.decode import Answer, check_block_size
 from draftline.evaluate.figures import acceptance_length
 from draftline.evaluate.load import Load, Measurement, Pass
 from draftline.evaluate.local import Score, check_drafter, tokenise_prompt
@@ -24,7 +24,7 @@ from draftline.evaluate.result import EngineComparison, Evaluation, Trial
 from draftline.evaluate.served import Served
 from draftline.evaluate.servers import Servers
 from draftline.evaluate.speeds import choose_best, compare_speed, promising_lengths
-from draftline.formats.reader import read_spec
+from draftline.formats.reader import name_for_vllm, read_spec
 from draftline.system.progress import log
 from draftline.target.serving import describe_served_model, fetch_adapter
 from draftline.target.source import Source
@@ -61,6 +61,7 @@ class _Comparison:
         self.specs: dict[str, DrafterSpec] = {}
         for name in config.drafter or ():
             check_drafter(name, source, config)
+            name_for_vllm(name)  # refuses a GGUF file
             self.specs[name] = read_spec(name)
         prompts = [tokenise_prompt(source, row, number, config) for number, row in enumerate(conversations, 1)]
         _check_servable(executable, config, source, self.specs)
@@ -240,6 +241,7 @@ def _requested_speculations(config: EvalConfig, specs: dict[str, DrafterSpec]) -
     requested = []
     for name, spec in specs.items():
         for block_size in dict.fromkeys(config.block_size or [spec.block_size]):
+            check_block_size(spec, block_size)
             num_drafts = block_size - spec.architecture.first_draft_slot
             requested.append(methods.with_drafter(name, spec.architecture.name, num_drafts))
     return requested

@@ -14,8 +14,8 @@ from draftline.engine.speculation import Speculation
 from draftline.engine.vllm_arguments import MEMORY_SHARE, gpu_sets, gpus_per_copy
 from draftline.engine.vllm_process import running_vllm
 from draftline.evaluate.load import Load, Measurement
+from draftline.formats.reader import name_for_vllm
 from draftline.system.hardware import describe_device, pick_device
-from draftline.system.hub import repeatable_name
 from draftline.system.progress import log
 
 _MIN_GRAPH_TOKENS = 256  # so that steps with a short prompt in them replay a CUDA graph too
@@ -62,7 +62,7 @@ class Servers:
 
     def _arguments(self, speculation: Speculation, graph_tokens: int) -> list[str]:
         if speculation.drafter:
-            speculation = speculation._replace(drafter=repeatable_name(speculation.drafter))
+            speculation = speculation._replace(drafter=name_for_vllm(speculation.drafter))
         max_sequences = max(MAX_SEQUENCES, *self.config.concurrency)
         limits = limit_arguments(max_sequences, self.max_drafts, graph_tokens)
         return [*self._loading, *speculation.arguments(), *limits]

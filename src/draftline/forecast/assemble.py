@@ -35,6 +35,7 @@ def assemble_forecast(estimator: Estimator, workload: Workload, *, is_measured: 
         *_notes_on_answers(workload),
         *_notes_on_layouts(estimator, estimates, best, num_nodes),
         *_notes_on_disk(config, disk),
+        _note_on_architecture(estimator),
     ]
     options_that_fit = []
     if best is None:
@@ -96,6 +97,14 @@ def _count_steps(config: TrainConfig, workload: Workload, estimate: Estimate) ->
 def _count_epochs(config: TrainConfig, workload: Workload, estimate: Estimate) -> float:
     num_batches = _count_steps(config, workload, estimate) * estimate.batches_per_step
     return round(num_batches / workload.batches_per_epoch, 2)
+
+
+def _note_on_architecture(estimator: Estimator) -> str:
+    architecture = estimator.shape.spec.architecture
+    note = f"A {architecture.title} drafter is served by {architecture.served_by}."
+    if architecture.name == "dflash":
+        note += " Another --architecture is accepted more often, for a slower step, if your engine serves it."
+    return note
 
 
 def _notes_on_answers(workload: Workload) -> list[str]:

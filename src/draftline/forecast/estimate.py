@@ -91,7 +91,14 @@ class Estimator:
 
         needs_teacher = recipe.loss_options.needs_teacher
         last_tap = spec.num_target_layers - 1 if needs_teacher else max(spec.taps)
-        self.shape = StepShape(spec, recipe.token_budget, recipe.anchors, str(config.precision), needs_teacher)
+        self.shape = StepShape(
+            spec,
+            recipe.token_budget,
+            recipe.anchors,
+            str(config.precision),
+            needs_teacher,
+            teacher_has_logits=recipe.loss_options.needs_teacher_logits,
+        )
         self.drafter = DrafterCost(self.shape, recipe.optimizer, cluster.device)
         self.target = TargetCost(source, last_tap, str(config.target_precision), cluster.device)
 

@@ -22,7 +22,6 @@ from draftline.system.progress import log
 
 _ATTEMPTS = 3  # for a request that fails while its engine is healthy
 _POLL_SECONDS = 0.25
-_SECONDS_TO_EXPLAIN = 8  # a server whose engine has died logs the cause, and exits within about 5 s
 
 
 @dataclass
@@ -167,10 +166,7 @@ def _within_engine(limits: Limits, server: VllmServer, timeout: float) -> Limits
 
 
 def _death_of(server: VllmServer) -> EngineFailed:
-    deadline = time.monotonic() + _SECONDS_TO_EXPLAIN
-    while not server.has_exited and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return _resumable(server.failure("died while answering"))
+    return _resumable(server.death("died while answering"))
 
 
 def _resumable(failure: EngineFailed) -> EngineFailed:

@@ -53,7 +53,9 @@ def find_run_drafters(config: EvalConfig) -> list[RunDrafter]:
     for name in dict.fromkeys(config.drafter or ()):
         path = Path(name).expanduser().resolve()
         folder = RunFolder(path.parent)
-        if path != folder.drafter or not (folder.drafter_weights.is_file() and folder.drafter_config.is_file()):
+        if path != folder.drafter:
+            folder = RunFolder(path)  # a run folder stands for its drafter
+        if not (folder.drafter_weights.is_file() and folder.drafter_config.is_file()):
             continue
         identity = find_identity(folder)
         if identity is None:

@@ -77,9 +77,13 @@ def log_loss(batch: Batch, reference: Reference) -> None:
     device = reference.logits.device
     logits = reference.logits[torch.from_numpy(scored - 1).to(device)]
     labels = torch.from_numpy(batch.tokens[scored]).to(device)
-    loss = F.cross_entropy(logits.float(), labels).item()
-    guessing = math.log(logits.shape[1])
-    log.info(f"Target: next-token loss {loss:.2f} on {len(scored)} answer tokens (guessing gives {guessing:.2f}).")
+    report_loss(F.cross_entropy(logits.float(), labels).item(), len(scored), vocab_size=logits.shape[1])
+
+
+def report_loss(loss: float, num_tokens: int, vocab_size: int) -> None:
+    """Log a mean next-token loss beside that of guessing, with a warning if the two are near."""
+    guessing = math.log(vocab_size)
+    log.info(f"Target: next-token loss {loss:.2f} on {num_tokens} answer tokens (guessing gives {guessing:.2f}).")
     if not loss < _LOSS_WORTH_A_WARNING * guessing:
         log.warning(
             f"THE TARGET CANNOT PREDICT THIS DATA: its next-token loss is {loss:.2f}, and guessing gives "

@@ -3,7 +3,6 @@
 What stands in for one is the engine's own log-probabilities of the probe's tokens.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,11 +14,11 @@ from draftline.data.schedule import Batch
 from draftline.errors import PreflightError
 from draftline.system.progress import log
 from draftline.target.exported.reader import Excerpt
+from draftline.target.preflight import report_loss
 from draftline.target.request import LoadRequest
 from draftline.target.weights import Weights
 
 _LOG_PROBABILITY_TOLERANCE = {torch.float32: 0.02, torch.bfloat16: 0.25}  # nats, on average
-_LOSS_WORTH_A_WARNING = 0.7  # as a share of ln(vocab size), as for the other feature sources
 
 
 def list_excerpts(probe: Batch) -> list[np.ndarray]:
@@ -40,27 +39,12 @@ def check_excerpts(request: LoadRequest, layers: Sequence[int], excerpts: Sequen
     log_probabilities = torch.cat([excerpt.log_probabilities for excerpt in excerpts])
     if request.report_loss:
         is_answer = torch.from_numpy(probe.supervised[predicted])
-        _log_loss(log_probabilities[is_answer], request.source.text.vocab_size)
+        losses = -log_probabilities[is_answer]
+        if len(losses):
+            report_loss(losses.mean().item(), len(losses), request.source.text.vocab_size)
     if layers[-1] == request.source.text.num_hidden_layers - 1:
         outputs = hidden_states[torch.from_numpy(predicted - 1), -1]
         _check_logits(request, outputs, torch.from_numpy(probe.tokens[predicted]), log_probabilities)
-
-
-def _log_loss(log_probabilities: Tensor, vocab_size: int) -> None:
-    """Log the target's next-token loss on the probe's answers, and warn if it is no language model's."""
-    if not len(log_probabilities):
-        return
-    loss = -log_probabilities.mean().item()
-    guessing = math.log(vocab_size)
-    log.info(
-        f"Target: next-token loss {loss:.2f} on {len(log_probabilities)} answer tokens (guessing gives {guessing:.2f})."
-    )
-    if not loss < _LOSS_WORTH_A_WARNING * guessing:
-        log.warning(
-            f"THE TARGET CANNOT PREDICT THIS DATA: in vLLM its next-token loss is {loss:.2f}, and guessing gives "
-            f"{guessing:.2f}. A drafter trained on it would be useless. Check its weights and its tokenizer, and "
-            "that it answers sensibly with these --engine-args."
-        )
 
 
 @torch.no_grad()
