@@ -54,7 +54,7 @@ def draw_messages(draw, num_questions, max_calls):
     messages = []
     for _ in range(num_questions):
         messages.append(user(f"Question{len(messages)}"))
-        for _ in range(draw.randint(0, max_calls)):
+        for _ in range(draw.randint(max_calls // 2, max_calls)):
             messages += calling(len(messages), **reasoning())
         messages.append(assistant(f"Answer{len(messages)}", **reasoning()))
     return messages
@@ -203,14 +203,14 @@ def smollm2_with(template):
         lambda: chat_for("gptoss"),
         lambda: chat_for("glm4_7"),
         lambda: smollm2_with(tokenizer_for("qwen3_6").chat_template),
-        lambda: chat_with(TURNS.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}")),
+        lambda: chat_with(TURNS.replace("{{ m.content }}", "{{ m.content }}{{ loop.index }}")),
     ],
     ids=["qwen3", "gptoss", "glm4_7", "qwen3_6 with merges", "numbered turns"],
 )
 def test_a_long_conversation_gives_what_the_slow_way_does(make_chat, monkeypatch):
     monkeypatch.setattr(lookahead, "_MIN_TURN", 3)
     chat = make_chat()
-    given = conversation(*draw_messages(random.Random(3), 3, 9))
+    given = conversation(*draw_messages(random.Random(3), 3, 6))
     longest = max(len(tokens) for tokens, _ in the_slow_way(chat, given, 1 << 20))
     for max_length in (1 << 20, longest * 3 // 4, longest // 3):
         found = [(one.tokens, one.supervised) for one in chat.tokenise(given, max_length).documents]

@@ -4,6 +4,7 @@ An answer's prompt is what the template renders for the turns before it with a g
 The answer is what the template adds to that text when it is given the turn as well.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +58,8 @@ class Transcript:
         history = self._history(turn, first)
         answer = self._adapted[turn]
         text = self._continue_prompt(history, prompt_text, answer)
+        if text is None:
+            text = self._continue_bare_prompt(turn, prompt_text)
         delimiters = self._traits.reasoning.delimiters
         if delimiters and delimiters.is_opened_by(prompt_text):
             if text is not None and delimiters.closing.strip() in text:
@@ -117,19 +120,21 @@ class Transcript:
         whole = self._render([*history, answer])
         if whole.startswith(prompt_text):
             return whole.removeprefix(prompt_text)
+        return None
 
-        # Harmony keeps the reasoning of a chain of calls in the prompt, but drops it once the final answer follows.
-        # The answer reads the same after a history that has none to drop.
-        bare_history = [_without_preamble(message) for message in history]
-        if bare_history == history:
+    def _continue_bare_prompt(self, turn: int, prompt_text: str) -> str | None:
+        """As `_continue_prompt`, after a short history whose calls have no reasoning.
+
+        Harmony keeps the reasoning of a chain of calls in the prompt, but drops it once the final answer follows. The
+        answer reads the same after a history that has none to drop.
+        """
+        if "tool" not in self._roles[:turn]:
             return None
-        try:
+        bare_history = [_without_preamble(message) for message in self._history(turn, self.window_start(turn))]
+        with suppress(Unusable):
             bare_prompt = self._render(bare_history, add_generation_prompt=True)
-            whole = self._render([*bare_history, answer])
-        except Unusable:
-            return None
-        if whole.startswith(bare_prompt) and bare_prompt.endswith(prompt_text[-_PROMPT_ENDING:]):
-            return whole.removeprefix(bare_prompt)
+            if bare_prompt.endswith(prompt_text[-_PROMPT_ENDING:]):
+                return self._continue_prompt(bare_history, bare_prompt, self._adapted[turn])
         return None
 
     def _find_body(self, history: list[Message], answer: Message) -> str:
