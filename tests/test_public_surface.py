@@ -28,6 +28,13 @@ SERVED_KEYS = {
     *(f"engine.trials.{key}" for key in ("method", "drafter", "num_drafts", "speeds", "command", *ACCEPTANCE.split())),
     *(f"engine.trials.speeds.{key}" for key in SPEED.split()),
 }
+INTERVAL_KEYS = {"acceptance_interval", "acceptance_interval.low", "acceptance_interval.high"}
+IN_PROCESS_KEYS = {
+    *INTERVAL_KEYS,
+    *(f"drafters.{key}" for key in INTERVAL_KEYS),
+    "ngram",
+    *(f"ngram.{key}" for key in ("acceptance_length", "by_source", *INTERVAL_KEYS)),
+}
 
 # Section to the names that later releases added to it.
 ADDED = {
@@ -41,7 +48,8 @@ ADDED = {
     "api": {"export", "ExportResult"},
     "options of export": {"drafter", "format", "out", "target", "trust_remote_code", "push", "public"},
     "keys of ExportResult": {"path", "format", "url", "serve_commands"},
-    "keys of Evaluation": SERVED_KEYS,
+    "keys of Evaluation": SERVED_KEYS | IN_PROCESS_KEYS,
+    "keys of TrainResult": INTERVAL_KEYS | {"ngram_acceptance_length", "prompts"},
     "keys of Forecast": {
         *("nearest_options", "served", "stages", "stages.answers", "stages.features", "stages.training"),
         *(f"served.{key}" for key in ("layers", "block_size", "concurrency", "break_even")),

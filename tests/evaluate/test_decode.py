@@ -1,5 +1,6 @@
 import json
 import random
+import re
 from collections import Counter
 
 import pytest
@@ -12,8 +13,10 @@ from draftline.config import EvalConfig, TargetOptions
 from draftline.drafter.arch.dflash import DFlash
 from draftline.drafter.arch.dflash2 import DFlash2
 from draftline.errors import InputError
-from draftline.evaluate.decode import Sampler, decode
+from draftline.evaluate.decode import Answer, Sampler, decode
+from draftline.evaluate.figures import Interval
 from draftline.formats import zlab
+from draftline.report.summary import describe_evaluation
 from draftline.target.hf.model import load_model
 from draftline.target.hf.reader import Reader
 from draftline.target.source import Source
@@ -101,6 +104,19 @@ def test_json_is_one_object_and_nothing_else(given, capsys):
     tokens, rounds = (result["drafters"][0][key] for key in ("tokens", "rounds"))
     assert result["acceptance_length"] == tokens / rounds == pytest.approx(1 + sum(result["by_slot"]))
     assert result["speedup_measured"] == "in process"
+
+
+def test_ngram_drafting_is_scored_on_the_plain_answers(given, monkeypatch):
+    def scripted(model, drafter, prompt, *more):
+        if drafter:
+            return Answer([300, 301, 302, 303], [3], 1.0)
+        return Answer([300, 301, 302, 300, 301, 302, 300], [1] * 6, 1.0)  # lookup takes the rounds 1, 1, 1, 1, 2
+
+    monkeypatch.setattr("draftline.evaluate.local.decode", scripted)
+    result = evaluate(EvalConfig(**given))
+    assert result.ngram.acceptance_length == 1.2 == result.ngram.by_source["b"]
+    assert result.acceptance_interval == Interval(3, 3)
+    assert re.search(r"3.000 +3.00 to 3.00 .*\nn-gram .* 1.200 +1.20 to 1.20 ", describe_evaluation(result))
 
 
 def test_drafters_and_block_sizes_share_one_table(given, tmp_path, capsys):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 from draftline.cli import main
+from draftline.run.result import ClosingScore
 from draftline.train.trainer import Trainer
 from draftline.train.validation import Validation
 from tests.helpers import SMALL_RUN
@@ -31,7 +32,7 @@ def launch(*arguments, lengths=None, stop_at=None):
 
     with ExitStack() as patches:
         patches.enter_context(mock.patch.object(Trainer, "train_step", watched))
-        patches.enter_context(mock.patch("draftline.commands.train.score", return_value=1.5))
+        patches.enter_context(mock.patch("draftline.commands.train.score", return_value=ClosingScore(1.5)))
         if lengths:
             scripted = property(lambda self: lengths[steps[-1] - 1] if len(steps) > 1 else 1.0)
             patches.enter_context(mock.patch.object(Validation, "acceptance_length", scripted))

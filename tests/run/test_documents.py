@@ -89,7 +89,7 @@ def test_a_run_validates_scores_and_resumes_on_its_validation_data(options, writ
     monkeypatch.setattr(score, "decode", watched)
     train(TrainConfig(**options, validation_data=held_out))
     folder = options["out"]
-    assert scored == ["v0", "v1", "v2"]
+    assert sorted(scored) == ["v0", "v1", "v2"]
     assert json.loads((folder / "validation.json").read_text())["by_source"].keys() == {"held.csv", "more.jsonl"}
     assert "<dt>Held-out records</dt><dd>3</dd>" in (folder / "report.html").read_text()
 
@@ -106,7 +106,7 @@ def test_a_run_validates_scores_and_resumes_on_its_validation_data(options, writ
     for tokens in folder.glob("documents/*/tokens.bin"):
         tokens.write_bytes(bytes(tokens.stat().st_size))
     assert train(TrainConfig(**read_toml(folder / "config.toml", TrainConfig))).steps == 1
-    assert scored == ["v0", "v1", "v2"] * 2
+    assert scored == scored[:3] * 2
 
 
 def test_validation_data_cannot_be_added_to_a_run(command, stopped, write, capsys):

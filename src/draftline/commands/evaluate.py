@@ -10,7 +10,7 @@ from draftline.config import EvalConfig
 from draftline.data.read.conversations import Conversation
 from draftline.data.read.prompts import read_prompts
 from draftline.evaluate.in_engine import compare_in_vllm
-from draftline.evaluate.local import Score, compare_drafters
+from draftline.evaluate.local import Scores, compare_drafters
 from draftline.evaluate.result import Evaluation
 from draftline.evaluate.served import Served, compare_servers
 from draftline.report.publish import publish_served
@@ -67,16 +67,18 @@ def _summarise_servers(served: list[Served], num_prompts: int) -> Evaluation:
     )
 
 
-def _summarise_drafters(scores: list[Score], served: list[Served], num_prompts: int) -> Evaluation:
-    first = scores[0]
+def _summarise_drafters(scores: Scores, served: list[Served], num_prompts: int) -> Evaluation:
+    first = scores.drafters[0]
     return Evaluation(
         acceptance_length=first.acceptance_length,
+        acceptance_interval=first.acceptance_interval,
         speedup=first.speedup,
         speedup_measured="in process",
         lossless=first.lossless,
         by_slot=first.by_slot,
         by_source=first.by_source,
         prompts=num_prompts,
-        drafters=scores,
+        drafters=scores.drafters,
         served=served,
+        ngram=scores.ngram,
     )

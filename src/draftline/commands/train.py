@@ -34,7 +34,7 @@ from draftline.run.job import Job, find_recipe
 from draftline.run.metrics import Row
 from draftline.run.ownership import check_can_take
 from draftline.run.recipe import Recipe, fit_documents
-from draftline.run.result import TrainResult, write_result
+from draftline.run.result import ClosingScore, TrainResult, write_result
 from draftline.system.gpus import DeviceSpec
 from draftline.system.hardware import describe_device, pick_device
 from draftline.system.progress import log
@@ -189,14 +189,14 @@ def _show_bill(plan: _Plan, as_given: Prepared | None) -> None:
 
 
 def _measure_export(job: Job, source: Source) -> TrainResult:
-    """The main rank's closing work: decode with the exported drafter, and write result.json."""
+    """The main rank's closing work: measure the exported drafter, and write result.json."""
     with LOCK:  # the whole target is about to be loaded, where the training state was
         gc.collect()
         torch.cuda.empty_cache()
     folder = job.folder
     log.info(f"Exported the drafter to {folder.drafter}.")
-    acceptance_length = _try_to_score(job, source)
-    write_result(folder, job.recipe.steps, acceptance_length)
+    closing = _try_to_score(job, source)
+    write_result(folder, job.recipe.steps, closing)
     commands = serve_commands(
         job.config.target,
         folder.drafter,
@@ -205,11 +205,20 @@ def _measure_export(job: Job, source: Source) -> TrainResult:
         architecture=job.spec.architecture.name,
         num_drafts=job.spec.num_drafts,
     )
-    return TrainResult(folder.drafter, folder.report, job.recipe.steps, acceptance_length, commands)
+    return TrainResult(
+        drafter=folder.drafter,
+        report=folder.report,
+        steps=job.recipe.steps,
+        acceptance_length=closing.acceptance_length,
+        serve_commands=commands,
+        acceptance_interval=closing.acceptance_interval,
+        ngram_acceptance_length=closing.ngram_acceptance_length,
+        prompts=closing.prompts,
+    )
 
 
-def _try_to_score(job: Job, source: Source) -> float | None:
-    """The export's acceptance length, or None if decoding fails. The drafter is whole either way."""
+def _try_to_score(job: Job, source: Source) -> ClosingScore:
+    """The export's figures, which are empty if measuring fails. The drafter is whole either way."""
     try:
         return score(job, source)
     except torch.OutOfMemoryError:
@@ -219,4 +228,4 @@ def _try_to_score(job: Job, source: Source) -> float | None:
     except Exception as error:
         log.warning(f"The closing evaluation failed ({error!r}), so the drafter is unmeasured. Try `draftline eval`.")
         log.debug("The closing evaluation's traceback:", exc_info=True)
-    return None
+    return ClosingScore()

@@ -1,8 +1,22 @@
 """Figures pooled over the answers to many prompts."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from draftline.evaluate.decode import Answer
+
+# The 97.5% quantile of Student's t with n degrees of freedom is Σ c_k / n^k (Cornish-Fisher), to 0.2% from n = 3 on.
+_T_SERIES = (1.95996, 2.37227, 2.82250, 2.55585, 1.58953)
+_T_OF_FEW = {1: 12.706, 2: 4.303}
+
+
+@dataclass(frozen=True)
+class Interval:
+    """The ends of a 95% confidence interval."""
+
+    low: float
+    high: float
 
 
 def all_rounds(answers: Sequence[Answer]) -> list[int]:
@@ -16,6 +30,39 @@ def acceptance_length(answers: Sequence[Answer]) -> float | None:
     if not rounds:
         return None
     return sum(rounds) / len(rounds)
+
+
+def acceptance_interval(answers: Sequence[Answer]) -> Interval | None:
+    """The 95% interval of the acceptance length over prompts. None unless at least two answers have rounds.
+
+    The rounds of one answer are far from independent, so the sample is the n answers, each with t tokens in r rounds.
+    By the delta method, the ratio L = Σt / Σr has the standard error sqrt(n / (n - 1) · Σ(t - L·r)²) / Σr.
+    """
+    samples = [answer.rounds for answer in answers if answer.rounds]
+    if len(samples) < 2:
+        return None
+    rounds = all_rounds(answers)
+    length = sum(rounds) / len(rounds)
+    squared_residuals = sum((sum(sample) - length * len(sample)) ** 2 for sample in samples)
+    degrees_of_freedom = len(samples) - 1
+    standard_error = math.sqrt(squared_residuals * len(samples) / degrees_of_freedom) / len(rounds)
+    margin = _t_quantile(degrees_of_freedom) * standard_error
+    return Interval(max(1.0, length - margin), length + margin)  # every round produces a token
+
+
+def _t_quantile(degrees_of_freedom: int) -> float:
+    if degrees_of_freedom in _T_OF_FEW:
+        return _T_OF_FEW[degrees_of_freedom]
+    return sum(coefficient / degrees_of_freedom**power for power, coefficient in enumerate(_T_SERIES))
+
+
+def acceptance_by_source(answers: Sequence[Answer], sources: Sequence[str | None]) -> dict[str, float | None]:
+    """The acceptance length for each named source. `sources` has an entry for each answer."""
+    groups: dict[str, list[Answer]] = {}
+    for answer, source in zip(answers, sources, strict=True):
+        if source is not None:
+            groups.setdefault(source, []).append(answer)
+    return {source: acceptance_length(group) for source, group in groups.items()}
 
 
 def share_by_slot(rounds: Sequence[int], max_length: int) -> list[float]:

@@ -1,7 +1,7 @@
 """Decode prompts in this process: once without a drafter, and once for each drafter and block size."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,7 +11,16 @@ from draftline.data.read.faults import Unusable
 from draftline.drafter.model import Drafter
 from draftline.errors import InputError
 from draftline.evaluate.decode import Answer, Sampler, decode
-from draftline.evaluate.figures import acceptance_length, all_rounds, share_by_slot, tokens_per_second
+from draftline.evaluate.figures import (
+    Interval,
+    acceptance_by_source,
+    acceptance_interval,
+    acceptance_length,
+    all_rounds,
+    share_by_slot,
+    tokens_per_second,
+)
+from draftline.evaluate.ngram import replay_ngram
 from draftline.formats.reader import check_fit, load, read_spec
 from draftline.system.hardware import DTYPES, pick_device
 from draftline.system.progress import advance, log
@@ -36,6 +45,23 @@ class Score:
     tokens: int
     rounds: int
     precision: str
+    acceptance_interval: Interval | None = None  # None for a single prompt, and for an engine's figure
+
+
+@dataclass(frozen=True)
+class NgramScore:
+    """How prompt lookup would have done, on the answers that were decoded without a drafter."""
+
+    acceptance_length: float
+    acceptance_interval: Interval | None
+    by_source: dict[str, float | None]
+
+
+class Scores(NamedTuple):
+    """The result of decoding in this process."""
+
+    drafters: list[Score]
+    ngram: NgramScore
 
 
 @dataclass
@@ -49,8 +75,8 @@ class _Trial:
     answers: list[Answer] = field(default_factory=list)
 
 
-def compare_drafters(config: EvalConfig, conversations: list[Conversation]) -> list[Score]:
-    """Score each drafter of `config`, at each of its block sizes, against decoding without one."""
+def compare_drafters(config: EvalConfig, conversations: list[Conversation]) -> Scores:
+    """Score each drafter of `config`, at each of its block sizes, against no drafter and against n-gram drafting."""
     source = Source.open(config)
     device = pick_device(config.device)
     source.chat.with_options(config.template_variables())  # refuses a misspelt one
@@ -72,7 +98,8 @@ def compare_drafters(config: EvalConfig, conversations: list[Conversation]) -> l
             trials.append(_Trial(name, drafter, block_size, make_sampler()))
     _decode_all(model, source, config, prompts, trials, baseline)
     sources = [row.source for row in conversations]
-    return [_score(trial, baseline.answers, sources, precision) for trial in trials]
+    scores = [_score(trial, baseline.answers, sources, precision) for trial in trials]
+    return Scores(scores, _score_ngram(prompts, baseline.answers, sources))
 
 
 def decoding_precision(source: Source, device: torch.device) -> str:
@@ -136,10 +163,6 @@ def _score(trial: _Trial, baseline: list[Answer], sources: list[str | None], pre
     assert trial.drafter is not None
     rounds = all_rounds(trial.answers)
     num_drafts = trial.block_size - trial.drafter.spec.architecture.first_draft_slot
-    answers_by_source: dict[str, list[Answer]] = {}
-    for answer, source in zip(trial.answers, sources, strict=True):
-        if source is not None:
-            answers_by_source.setdefault(source, []).append(answer)
     lossless = None
     if not trial.sampler.temperature:
         lossless = all(ours.tokens == plain.tokens for ours, plain in zip(trial.answers, baseline, strict=True))
@@ -148,10 +171,18 @@ def _score(trial: _Trial, baseline: list[Answer], sources: list[str | None], pre
         block_size=trial.block_size,
         acceptance_length=sum(rounds) / len(rounds),
         by_slot=share_by_slot(rounds, num_drafts + 1),
-        by_source={source: acceptance_length(answers) for source, answers in answers_by_source.items()},
+        by_source=acceptance_by_source(trial.answers, sources),
         speedup=tokens_per_second(trial.answers) / tokens_per_second(baseline),
         lossless=lossless,
         tokens=sum(rounds),
         rounds=len(rounds),
         precision=precision,
+        acceptance_interval=acceptance_interval(trial.answers),
     )
+
+
+def _score_ngram(prompts: list[list[int]], baseline: list[Answer], sources: list[str | None]) -> NgramScore:
+    """This also holds for sampled answers: a fixed draft is accepted as often as the target samples that token."""
+    answers = [replay_ngram(prompt, answer.tokens) for prompt, answer in zip(prompts, baseline, strict=True)]
+    rounds = all_rounds(answers)
+    return NgramScore(sum(rounds) / len(rounds), acceptance_interval(answers), acceptance_by_source(answers, sources))

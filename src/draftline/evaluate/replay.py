@@ -21,6 +21,7 @@ from draftline.engine.model import ServedModel
 from draftline.errors import InputError
 from draftline.evaluate.decode import Answer, Sampler
 from draftline.evaluate.load import Reply
+from draftline.evaluate.teacher_forcing import count_matching
 from draftline.formats.reader import load
 from draftline.kernels.block_attention import DenseAttention
 from draftline.system.hardware import DTYPES, describe_device, pick_device
@@ -95,7 +96,7 @@ def replay(model: Any, drafter: Drafter, prompt: list[int], answer: list[int], n
             context_row=context_rows[anchor - 1 : anchor],
         )
         drafts = drafter.spec.architecture.choose_drafts(inputs).tokens[:num_drafts]
-        num_produced = 1 + _count_matching(drafts, tokens[anchor + 1 : last])
+        num_produced = 1 + count_matching(drafts, tokens[anchor + 1 : last])
         rounds.append(num_produced)
         anchor += num_produced
     return Answer(answer, rounds, seconds=0.0)
@@ -123,13 +124,3 @@ def _run_blocks(
     hidden = drafter.embed(embedding[anchor_tokens], embedding[spec.mask_token], block_size)
     hidden = drafter(hidden, slot_positions(positions, block_size), context, attends)
     return hidden.unflatten(0, (-1, block_size))[:, first_slot:]
-
-
-def _count_matching(drafts: list[int], wanted: list[int]) -> int:
-    """The length of the beginning that the two have in common."""
-    count = 0
-    for draft, token in zip(drafts, wanted, strict=False):
-        if draft != token:
-            break
-        count += 1
-    return count

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from draftline.engine.speculation import Speculation
-from draftline.evaluate.local import Score
+from draftline.evaluate.figures import Interval
+from draftline.evaluate.local import NgramScore, Score
 from draftline.evaluate.served import Served
 
 
@@ -69,6 +70,7 @@ class Evaluation:
     """The result of `eval`. Its single figures are those of the first of `drafters` or, without any, of `served`."""
 
     acceptance_length: float | None = None  # someone else's servers do not tell theirs
+    acceptance_interval: Interval | None = None  # in this process only
     speedup: float
     speedup_measured: str  # "in process" or "served"
     lossless: bool | None
@@ -77,4 +79,5 @@ class Evaluation:
     prompts: int
     drafters: list[Score]
     served: list[Served]
+    ngram: NgramScore | None = None  # in this process only; `engine` has a trial of its own for it
     engine: EngineComparison | None = None

@@ -27,3 +27,13 @@ def teacher_forced_rounds(anchors: np.ndarray, accepted: np.ndarray) -> Rounds:
             starts.append(index)
             index = min(index + int(accepted[index]) + 1, end)
     return Rounds(anchors[starts], np.diff([*starts, len(anchors)]))
+
+
+def count_matching(drafts: list[int], wanted: list[int]) -> int:
+    """The length of the beginning that the two have in common."""
+    count = 0
+    for draft, token in zip(drafts, wanted, strict=False):
+        if draft != token:
+            break
+        count += 1
+    return count

@@ -72,6 +72,10 @@ def _table(run: Run) -> list[str]:
     rows = {}
     if run.measured is not None:
         rows["Acceptance length, by greedy decoding of held-out prompts"] = f"{run.measured:.3f}"
+    if interval := run.measured_interval:
+        rows["Its 95% interval over the prompts"] = f"{interval.low:.2f} to {interval.high:.2f}"
+    if run.measured_ngram is not None:
+        rows["Prompt lookup (n-gram) on the same prompts"] = f"{run.measured_ngram:.3f}"
     if held_out:
         label = f"Acceptance length on held-out answers ({held_out['rounds']:,} rounds)"
         rows[label] = f"{held_out['acceptance_length']:.3f}"

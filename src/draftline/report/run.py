@@ -8,6 +8,7 @@ from typing import Any
 from draftline.config import TargetOptions, TrainConfig, read_toml
 from draftline.engine.model import ServedModel
 from draftline.errors import InputError
+from draftline.evaluate.figures import Interval
 from draftline.kernels.compiling import LOCK
 from draftline.report.served import ServedFigures, read_served
 from draftline.run.folder import RunFolder
@@ -27,7 +28,9 @@ class Run:
     counts: dict[str, Any]  # of the data
     rows: list[Row]  # of metrics, one for each step
     validation: dict[str, Any]  # of the exported drafter; empty before the first
-    measured: float | None  # the acceptance length by real decoding, once the run has ended
+    measured: float | None  # the acceptance length on held-out prompts, once the run has ended
+    measured_interval: Interval | None  # the first release stored neither this nor the next
+    measured_ngram: float | None
     served: ServedFigures | None  # of the exported drafter, once `eval --engine vllm` has measured it
     served_model: ServedModel | None  # None if the target can no longer be opened
 
@@ -42,16 +45,25 @@ class Run:
 
 def read_run(folder: RunFolder) -> Run:
     config = TrainConfig(**read_toml(folder.config, TrainConfig))
+    result = read_result(folder)
     return Run(
         folder=folder,
         config=config,
         counts=read_identity(folder).counts,
         rows=folder.read_metrics(),
         validation=_read_validation(folder),
-        measured=read_result(folder).get("acceptance_length"),
+        measured=result.get("acceptance_length"),
+        measured_interval=_read_interval(result),
+        measured_ngram=result.get("ngram_acceptance_length"),
         served=read_served(folder),
         served_model=_describe_target(config.target, config.adapter, config.trust_remote_code),
     )
+
+
+def _read_interval(result: dict[str, Any]) -> Interval | None:
+    if ends := result.get("acceptance_interval"):
+        return Interval(ends["low"], ends["high"])
+    return None
 
 
 @cache  # the report is renewed at every checkpoint

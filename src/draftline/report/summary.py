@@ -3,7 +3,8 @@
 import textwrap
 
 from draftline.engine.serving import runnable
-from draftline.evaluate.local import Score
+from draftline.evaluate.figures import Interval
+from draftline.evaluate.local import NgramScore, Score
 from draftline.evaluate.result import EngineComparison, Evaluation
 from draftline.evaluate.served import Served
 from draftline.generate.task import Regeneration
@@ -20,9 +21,27 @@ def describe_training(result: TrainResult) -> str:
     lines = [f"Drafter: {result.drafter}", f"Report: {result.report}"]
     if result.acceptance_length is not None:
         lines.append(f"Acceptance length: {result.acceptance_length:.3f}")
+        lines += _qualify_acceptance(result)
     for engine, commands in runnable(result.serve_commands).items():
         lines += ["", f"Serve it with {engine}:", textwrap.indent(commands, "  ")]
     return "\n".join([*lines, *_next_steps(RunFolder(result.report.parent))])
+
+
+def _qualify_acceptance(result: TrainResult) -> list[str]:
+    """The lines on how sure the closing figure is, and on what it has to beat."""
+    if result.acceptance_interval:
+        lines = [f"  95% interval: {_describe_interval(result.acceptance_interval)}, over {result.prompts:,} prompts"]
+    else:
+        lines = ["  Too few prompts for an interval. `draftline eval` measures on a file of them."]
+    if result.ngram_acceptance_length is not None:
+        lines.append(f"  Prompt lookup (n-gram), which needs no training: {result.ngram_acceptance_length:.3f}")
+    return lines
+
+
+def _describe_interval(interval: Interval | None) -> str:
+    if interval is None:
+        return "-"
+    return f"{interval.low:.2f} to {interval.high:.2f}"
 
 
 def _next_steps(folder: RunFolder) -> list[str]:
@@ -45,7 +64,7 @@ def describe_evaluation(result: Evaluation) -> str:
     if result.engine:
         return "\n\n".join([*parts, *_describe_engine(result.engine)])
     if result.drafters:
-        parts.append(_describe_scores(result.drafters))
+        parts.append(_describe_scores(result.drafters, result.ngram))
     if result.served:
         parts.append(_describe_served(result.served))
     return "\n\n".join(parts)
@@ -79,10 +98,13 @@ def _describe_acceptance(engine: EngineComparison) -> str:
     return "\n".join(lines)
 
 
-def _describe_scores(scores: list[Score]) -> str:
+def _describe_scores(scores: list[Score], ngram: NgramScore | None) -> str:
     sources = [name if name.isprintable() else ascii(name) for name in scores[0].by_source]
-    header = ["Drafter", "Block", "Acceptance length", *sources, "In-process speed-up", "Same text"]
-    lines = [table(header, [_score_row(score) for score in scores]), ""]
+    header = ["Drafter", "Block", "Acceptance length", "95% interval", *sources, "In-process speed-up", "Same text"]
+    rows = [_score_row(score) for score in scores]
+    if ngram:
+        rows.append(["n-gram (no training)", "-", *_acceptance_cells(ngram), "-", "-"])
+    lines = [table(header, rows), ""]
     for score in scores:
         label = "Accepted by slot"
         if len(scores) > 1:
@@ -99,14 +121,12 @@ def _score_row(score: Score) -> list[str]:
     same_text = "-"
     if score.lossless is not None:
         same_text = "yes" if score.lossless else "NO"
-    return [
-        score.drafter,
-        str(score.block_size),
-        f"{score.acceptance_length:.3f}",
-        *(optional(length, ".3f") for length in score.by_source.values()),
-        f"{score.speedup:.2f}x",
-        same_text,
-    ]
+    return [score.drafter, str(score.block_size), *_acceptance_cells(score), f"{score.speedup:.2f}x", same_text]
+
+
+def _acceptance_cells(score: Score | NgramScore) -> list[str]:
+    by_source = [optional(length, ".3f") for length in score.by_source.values()]
+    return [f"{score.acceptance_length:.3f}", _describe_interval(score.acceptance_interval), *by_source]
 
 
 def _describe_served(results: list[Served]) -> str:
