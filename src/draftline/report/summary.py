@@ -32,7 +32,7 @@ def _qualify_acceptance(result: TrainResult) -> list[str]:
     if result.acceptance_interval:
         lines = [f"  95% interval: {_describe_interval(result.acceptance_interval)}, over {result.prompts:,} prompts"]
     else:
-        lines = ["  Too few prompts for an interval. `draftline eval` measures on a file of them."]
+        lines = ["  Too few prompts for an interval."]
     if result.ngram_acceptance_length is not None:
         lines.append(f"  Prompt lookup (n-gram), which needs no training: {result.ngram_acceptance_length:.3f}")
     return lines
