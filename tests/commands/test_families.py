@@ -102,7 +102,7 @@ def test_an_adapter_trains_as_its_merged_copy_and_stays_with_the_run(run, target
         run("with adapter", **options)
 
 
-@pytest.mark.parametrize(("part", "message"), [("Estimator", "forecast failed"), ("score", "evaluation failed")])
+@pytest.mark.parametrize(("part", "message"), [("make_estimator", "forecast failed"), ("score", "evaluation failed")])
 def test_a_failing_forecast_or_evaluation_leaves_the_drafter(run, monkeypatch, caplog, part, message):
     def fail(*arguments):
         raise KeyError("head_dim")

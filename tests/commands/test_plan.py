@@ -90,6 +90,27 @@ def test_train_takes_the_recommended_layout(large, tmp_path, monkeypatch):
         train(TrainConfig(**large, out=tmp_path / "run", device="cpu", layers=8))
 
 
+def test_train_prices_a_gpu_run_for_the_gpus_that_there_are(large, tmp_path, monkeypatch, caplog):
+    def bill_and_stop(config, source, layout, on_gpu, announce):
+        announce(None)
+        raise InputError("about to spend")
+
+    def splits(model, num_gpus):
+        assert num_gpus == 8
+        return [1]
+
+    monkeypatch.setattr(command, "describe_device", lambda device: GPUS["h100"])
+    monkeypatch.setattr(command.torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(command, "check_checkpoint", lambda source: None)
+    monkeypatch.setattr(launch, "resolve_job", bill_and_stop)
+    monkeypatch.setattr(estimate, "free_disk", lambda folder: 1 << 40)
+    monkeypatch.setattr("draftline.engine.vllm_arguments.usual_splits", splits)
+    caplog.set_level(logging.INFO, "draftline")
+    with pytest.raises(InputError, match="about to spend"):
+        train(TrainConfig(**large, out=tmp_path / "run", device="cpu"))
+    assert "Forecast, from the nominal speed of" in caplog.text
+
+
 def test_steps_and_disk_are_those_of_the_real_run(target, data, tmp_path):
     options = SMALL_RUN | {
         "target": target,

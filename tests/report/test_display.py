@@ -27,6 +27,14 @@ def test_without_a_terminal_there_are_a_few_plain_lines(monkeypatch, capsys):
     assert lines[-1] == "Training 200/200  loss 1" and len(lines) < 30
 
 
+def test_an_engines_start_up_does_not_count_towards_the_time_left(monkeypatch, capsys):
+    with console.showing_progress():
+        for seconds, done in [(0, 0), (300, 1), (320, 21)]:
+            monkeypatch.setattr(console, "time", type("Clock", (), {"monotonic": lambda seconds=seconds: seconds}))
+            advance("Answering", done, 51)
+    assert capsys.readouterr().err.splitlines()[-1] == "Answering 21/51  30 s left"
+
+
 def test_a_terminal_gets_a_live_bar(run, monkeypatch, capsys):
     for name, value in {"TTY_COMPATIBLE": "1", "FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "140"}.items():
         monkeypatch.setenv(name, value)

@@ -36,7 +36,7 @@ def plan(config: PlanConfig) -> Forecast:
     is_measured = gpu_name is None
     check_servable(source, on_gpu and is_measured)
 
-    resolved = with_feature_source(config, source, cluster.device, min(cluster.num_devices, cluster.devices_per_node))
+    resolved = with_feature_source(config, source, cluster.device, cluster.num_local_devices)
     resolved = with_hardware_defaults(resolved, source, cluster.device)
     recipe, spec = choose_recipe(resolved, source, on_gpu)
     recipe, workload = _read_data(config, source, recipe, on_gpu)

@@ -38,6 +38,11 @@ class Cluster(NamedTuple):
     def num_nodes(self) -> int:
         return math.ceil(self.num_devices / self.devices_per_node)
 
+    @property
+    def num_local_devices(self) -> int:
+        """Those on one node. `devices_per_node` is only an upper limit."""
+        return min(self.num_devices, self.devices_per_node)
+
 
 class BatchStats(NamedTuple):
     """What the data makes of a batch, on average."""

@@ -26,7 +26,7 @@ def forecast_serving(
     if not cluster.device.is_gpu:
         return []
     precision = config.target_precision
-    tensor_parallel = gpus_per_copy(model, cluster.device, precision, cluster.devices_per_node, config.tensor_parallel)
+    tensor_parallel = gpus_per_copy(model, cluster.device, precision, cluster.num_local_devices, config.tensor_parallel)
     target = vllm_cost(model, cluster.device, precision, tensor_parallel)
 
     shapes = [(len(spec.patterns), spec.block_size)]

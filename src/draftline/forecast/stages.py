@@ -18,9 +18,8 @@ def forecast_stages(
     hours = steps * estimate.step_seconds / 3600
     gpu_hours = hours * estimate.layout.size if cluster.device.is_gpu else 0
     # Answers are written before the ranks start, on the GPUs of the main rank's node.
-    num_gpus = min(cluster.num_devices, cluster.devices_per_node)
     return Stages(
-        answers=_forecast_answers(config, model, cluster, work, num_gpus),
+        answers=_forecast_answers(config, model, cluster, work, cluster.num_local_devices),
         features=StageForecast(rounded(gpu_hours * estimate.feature_share), rounded(hours)),
         training=StageForecast(rounded(gpu_hours * (1 - estimate.feature_share)), rounded(hours)),
     )

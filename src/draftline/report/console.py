@@ -34,6 +34,8 @@ class _Display(logging.Handler):
         )
         self._tasks: dict[str, bars.TaskID] = {}
         self._began: dict[str, tuple[float, int]] = {}  # when each task was first heard of, and how far it was
+        # The same for its first result. The rate counts from there, since an engine may have had to start before it.
+        self._first_moved: dict[str, tuple[float, int]] = {}
         self._printed_at: dict[str, float] = {}
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -59,15 +61,18 @@ class _Display(logging.Handler):
         """Print a task's first and last line, and one every few seconds between them."""
         now = time.monotonic()
         began, done_at_first = self._began.setdefault(progress.task, (now, progress.done))
+        if progress.done != done_at_first:
+            self._first_moved.setdefault(progress.task, (now, progress.done))
         is_first = progress.task not in self._printed_at and bool(progress.total)
         is_due = now - self._printed_at.get(progress.task, began) > _SECONDS_BETWEEN_LINES
         if not (is_first or is_due or progress.done == progress.total):
             return
         self._printed_at[progress.task] = now
         text = str(progress)
-        done_since = progress.done - done_at_first
+        moved_at, done_then = self._first_moved.get(progress.task, (now, progress.done))
+        done_since = progress.done - done_then
         if progress.total and done_since >= _MIN_DONE_FOR_A_RATE and progress.done < progress.total:
-            seconds_left = (now - began) * (progress.total - progress.done) / done_since
+            seconds_left = (now - moved_at) * (progress.total - progress.done) / done_since
             text += f"  {duration(seconds_left)} left"
         self.console.print(text)
 
