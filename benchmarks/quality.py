@@ -89,7 +89,8 @@ class Judge:
         step = Step(drafter, self.shared_weights, {}, options)
         lengths = []
         for batch, features in zip(self.batches, self.features, strict=True):
-            step.features.copy_(features.flatten(1))
+            # Only a loss reads the last layer's columns, which follow the taps' in some architectures.
+            step.features[:, : drafter.spec.feature_size].copy_(features.flatten(1))
             lengths.append(teacher_forced_rounds(batch.anchors, step.validate(batch)).lengths)
         return {
             "every_fourth_prompt": round(float(lengths[0].mean()), 3),

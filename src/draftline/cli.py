@@ -146,6 +146,8 @@ def _unknown_argument(command: str, argument: str) -> InputError:
     kind = COMMANDS[command]
     names = [declared.name for declared in fields(kind)] + list(_extra_flags(kind))
     close = difflib.get_close_matches(argument.split("=")[0], [flag(name) for name in names], n=1)
+    if kind is ExportConfig and close == ["--drafter"]:
+        return InputError("`draftline export` takes the drafter without a flag, as in `draftline export RUN`.")
     if close:
         return InputError(f"Unknown argument {argument}. Did you mean {close[0]}?")
     return InputError(f"Unknown argument {argument}. See `draftline {command} --help`.")
