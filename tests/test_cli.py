@@ -21,6 +21,7 @@ def test_help_imports_nothing_heavy(command):
     [
         ("inspect --target model", "needs --data"),
         ("inspect --target model --data a.jsonl --promt-column q", "Did you mean --prompt-column?"),
+        ("export --drafter run --format gguf --out a.gguf", "without a flag"),
         ("inspect --target model --data missing.jsonl", "Cannot read missing.jsonl"),
         ("regenerate --target model --data a.jsonl --out b.jsonl.gz", "End the name in .jsonl"),
         ("train --target model --data . --out run", "Put --out somewhere else"),

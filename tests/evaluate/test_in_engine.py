@@ -245,7 +245,7 @@ def test_training_ends_by_naming_the_command_if_vllm_is_there(trained, target, r
     result = replace(trained, drafter=run.drafter, report=run.report)
     monkeypatch.setattr("sys.executable", str(run.path / "python"))
     monkeypatch.setenv("PATH", str(run.path))
-    assert "draftline eval" not in describe_training(result)
+    assert "draftline eval --engine" not in describe_training(result)
     monkeypatch.setenv("PATH", str(vllm.stand_in.executable.parent))
     command = f"draftline eval --engine vllm --target {target} --drafter {run.drafter} --prompts PROMPTS"
     assert describe_training(result).endswith(command)

@@ -14,6 +14,7 @@ from draftline.commands import train as command
 from draftline.config import TrainConfig
 from draftline.engine.vllm_process import EngineFailed, find_vllm
 from draftline.errors import InputError
+from draftline.run.result import ClosingScore
 from draftline.train import score
 from tests import tiny
 from tests.engine.exporting import ExportingEngine, value_of
@@ -33,7 +34,7 @@ def engine(target, tmp_path):
 
 @pytest.fixture
 def unmeasured(monkeypatch):
-    monkeypatch.setattr(command, "score", lambda job, source: None)
+    monkeypatch.setattr(command, "score", lambda job, source: ClosingScore())
 
 
 def with_engine(config, engine, out):
