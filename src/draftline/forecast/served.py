@@ -14,9 +14,12 @@ _CONCURRENCIES = (1, 16)
 _CONTEXT_TOKENS = 512
 _OTHER_LAYERS = (1, 3, 5)
 _OTHER_BLOCK_SIZES = (8, 16)
-# Fitted to vLLM 0.26 on an H100.
+# Estimates of the GPU's time in small kernels.
 _SECONDS_PER_DRAFTER_LAYER = 60e-6
-_SECONDS_PER_ROUND = 0.5e-3  # preparing the block, the context's keys and values, and rejection sampling
+_SECONDS_PER_ROUND = 0.5e-3  # the context's keys and values, and rejection sampling
+# What drafting adds on the host, which sets the pace for a small target. Fitted to SmolLM2 in vLLM 0.26.
+_HOST_SECONDS_PER_ROUND = 1.8e-3
+_HOST_SECONDS_PER_REQUEST = 0.22e-3
 
 
 def forecast_serving(
@@ -43,7 +46,10 @@ def forecast_serving(
 def _round_seconds(target: DecodingCost, spec: DrafterSpec, concurrency: int) -> float:
     """Draft a block for each request, and verify it."""
     verifying = target.step_seconds(concurrency, _CONTEXT_TOKENS, tokens_per_sequence=spec.num_drafts + 1)
-    return verifying + _drafting_seconds(target, spec, concurrency) + _SECONDS_PER_ROUND
+    on_device = verifying + _drafting_seconds(target, spec, concurrency) + _SECONDS_PER_ROUND
+    launching = len(spec.patterns) * target.overheads.host_seconds_per_layer
+    scheduling = _HOST_SECONDS_PER_ROUND + concurrency * _HOST_SECONDS_PER_REQUEST
+    return max(on_device, target.host_seconds(concurrency) + launching + scheduling)
 
 
 def _drafting_seconds(target: DecodingCost, spec: DrafterSpec, concurrency: int) -> float:

@@ -1,7 +1,8 @@
 """How long answers take, in vLLM and in the built-in writer: a roofline of one decoding step, and of the prefill.
 
 A step moves the weights, each sequence's keys and values and its recurrent state, and does the matmuls. The host works
-at the same time, so the slower of the two sets the pace. The constants are fitted to runs on Hopper GPUs.
+at the same time, so the slower of the two sets the pace. The constants come from a few runs on Hopper
+GPUs, and the host's vary with its CPU.
 """
 
 import math
@@ -49,8 +50,8 @@ _VLLM = _Overheads(
     expert_passes=0,
     activation_bytes=340,
     gpu_seconds_per_layer=25e-6,
-    host_seconds_per_layer=40e-6,
-    host_seconds_per_sequence=18e-6,
+    host_seconds_per_layer=90e-6,
+    host_seconds_per_sequence=50e-6,
 )
 _BUILTIN = _Overheads(
     kv_passes=4,
@@ -92,9 +93,12 @@ class DecodingCost:
         )
         if self.tensor_parallel > 1:
             on_device += 2 * model.num_layers * _ALL_REDUCE_SECONDS
-        on_host = model.num_layers * overheads.host_seconds_per_layer
-        on_host += num_sequences * overheads.host_seconds_per_sequence
-        return max(on_device, on_host)
+        return max(on_device, self.host_seconds(num_sequences))
+
+    def host_seconds(self, num_sequences: float) -> float:
+        """What the CPU spends on a step: launching each layer's kernels, and keeping track of each sequence."""
+        launching = self.model.num_layers * self.overheads.host_seconds_per_layer
+        return launching + num_sequences * self.overheads.host_seconds_per_sequence
 
     def prefill_seconds(self, num_tokens: float) -> float:
         """Prompts of `num_tokens` in all, in large batches."""
