@@ -103,7 +103,7 @@ def _note_on_architecture(estimator: Estimator) -> str:
     architecture = estimator.shape.spec.architecture
     note = f"A {architecture.title} drafter is served by {architecture.served_by}."
     if architecture.name == "dflash":
-        note += " Another --architecture is accepted more often, for a slower step, if your engine serves it."
+        note += " Another --architecture may be accepted more often, for a slower step, if your engine serves it."
     return note
 
 
