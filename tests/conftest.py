@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -24,6 +25,15 @@ SLOW_FILES = {"test_ranks.py", "test_recipes.py", "test_train.py", "test_step.py
 def pytest_collection_modifyitems(items):
     """The slow files go first, so that no worker is left alone with one at the end."""
     items.sort(key=lambda item: item.path.name not in SLOW_FILES)
+
+
+def pytest_collection_finish():
+    """Every `train` collects garbage, which is slow while it has to walk all that torch and transformers import."""
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # or extension modules report leaks at exit
 
 
 def pytest_runtest_setup(item):
