@@ -79,6 +79,14 @@ def write_random_27b(folder: Path, tokenizer: Any) -> str:
     return str(folder)
 
 
+def open_target(options: argparse.Namespace, folder: Path) -> Source:
+    """--target or, with --random-27b, a random 27B with its tokenizer, written under `folder`."""
+    source = Source.open(TargetOptions(target=options.target))
+    if not options.random_27b:
+        return source
+    return Source.open(TargetOptions(target=write_random_27b(folder / "target", source.tokenizer)))
+
+
 class Benchmark:
     """One run: the work, the settings that make the sides equal, and their results."""
 
@@ -86,10 +94,7 @@ class Benchmark:
         self.options = options
         self.folder = options.out.absolute()
         self.folder.mkdir(parents=True)
-        self.source = Source.open(TargetOptions(target=options.target))
-        if options.random_27b:
-            target = write_random_27b(self.folder / "target", self.source.tokenizer)
-            self.source = Source.open(TargetOptions(target=target))
+        self.source = open_target(options, self.folder)
         self.model = describe_served_model(self.source)
         self.device = describe_device(pick_device(None))
         self.prompts = self._write_prompts()

@@ -22,8 +22,8 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks.answers import write_random_27b
-from draftline.config import TargetOptions, TrainConfig
+from benchmarks.answers import open_target
+from draftline.config import TrainConfig
 from draftline.data.schedule import Batch, assemble
 from draftline.engine import export_folder, vllm_arguments
 from draftline.engine.client import LoopbackClient
@@ -40,7 +40,6 @@ from draftline.target.exported.start import (
     running_engines,
 )
 from draftline.target.request import LoadRequest
-from draftline.target.source import Source
 
 _NUM_TAPS = 5
 _WARM_UP_BATCHES = 2
@@ -109,11 +108,9 @@ class Benchmark:
         self.options = options
         self.folder = options.out.absolute()
         self.folder.mkdir(parents=True)
-        self.source = Source.open(TargetOptions(target=options.target))
+        self.source = open_target(options, self.folder)
         engine_arguments = []
         if options.random_27b:
-            target = write_random_27b(self.folder / "target", self.source.tokenizer)
-            self.source = Source.open(TargetOptions(target=target))
             engine_arguments = ["--load-format=dummy", "--gdn-prefill-backend=triton"]
         engine_args = shlex.join(engine_arguments + shlex.split(options.engine_args)) or None
         self.config = TrainConfig(
