@@ -18,6 +18,7 @@ RELEASED = Path(__file__).with_name("released_surface.json")
 
 ENGINE = {"engine", "vllm", "engine_args", "tensor_parallel"}
 SERVER = {"server", "server_model", "concurrency", "temperature"}
+TRAINING = {"adapter", "extend", "validation_data", "max_records", "features", "answers"}
 SPEED = "concurrency requests tokens_per_second ms_per_token ms_per_step speedup speedup_low speedup_high same_text"
 ACCEPTANCE = "acceptance_length engine_acceptance_length teacher_forced_acceptance_length by_slot"
 COMPARISON = "version device tensor_parallel max_new_tokens temperature trials best warnings logs"
@@ -39,8 +40,8 @@ IN_PROCESS_KEYS = {
 # Section to the names that later releases added to it.
 ADDED = {
     "config": {"EngineOptions", "ExportConfig"},
-    "options of train": ENGINE | SERVER | {"adapter", "extend", "validation_data", "max_records", "features"},
-    "options of plan": ENGINE | SERVER | {"adapter", "extend", "validation_data", "max_records", "features"},
+    "options of train": ENGINE | SERVER | TRAINING,
+    "options of plan": ENGINE | SERVER | TRAINING,
     "options of regenerate": ENGINE | {"target_precision", "adapter"},
     "options of eval": ENGINE | {"adapter"},
     "options of inspect": {"adapter"},

@@ -254,12 +254,16 @@ class TrainConfig(AnswerOptions):
     )
 
     optimizer: Literal["muon", "adamw"] | None = option("for the matrices (default: muon)", None)
+    answers: Literal["own", "foreign"] | None = option(
+        "whether the target wrote the data's answers; foreign learns from its predictions on them (default: own)", None
+    )
     loss: Literal["ce", "kl", "lk"] | None = option(
-        "cross-entropy, or distillation from the target's own distribution (default: ce)", None
+        "cross-entropy, or distillation from the target's own distribution (default: ce; kl for foreign answers)", None
     )
     slot_weights: Literal["dpace", "decay"] | None = option("how much each slot counts (default: dpace)", None)
     labels: Literal["recorded", "argmax"] | None = option(
-        "the data's tokens, or those that the target finds likeliest (default: recorded)", None
+        "the data's tokens, or those that the target finds likeliest (default: recorded; argmax for foreign answers)",
+        None,
     )
 
     precision: Literal["fp32", "bf16", "fp8"] | None = option(
@@ -296,6 +300,10 @@ class TrainConfig(AnswerOptions):
             raise InputError("--steps and --epochs both set the length of the run. Give one of them.")
         if self.extend and self.steps is None and self.epochs is None:
             raise InputError("--extend needs the run's new length. Give --steps or --epochs.")
+        if self.answers == "foreign" and self.regenerate:
+            raise InputError("--regenerate makes every answer the target's own. Leave out --answers foreign, or it.")
+        if self.answers == "foreign" and self.labels == "recorded":
+            raise InputError("--answers foreign learns the target's tokens, not the recorded ones. Leave --labels out.")
 
 
 @dataclass(frozen=True, kw_only=True)

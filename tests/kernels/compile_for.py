@@ -39,6 +39,7 @@ def call_all(fp8):
     gates.gated(heads, heads, weight[:128], 1e-6, fp8)
     softmax.cross_entropy(zeros(16, 248320), labels, 248320, fp8)
     softmax.distil(zeros(16, 248320), zeros(16, 248320), labels, 248320, fp8, lk=True)
+    softmax.token_probs(zeros(16, 248320), labels, 248320)
     rope.norm_rope(heads, weight[:128], 1e-6, rotation)
     rope.norm_rope_backward(heads, heads, weight[:128], 1e-6, rotation, flat[:128], heads)
     delta.convolve(heads, heads[:4], labels, unit=True)

@@ -1,9 +1,9 @@
-"""Which rows count as correct when several logits share the maximum, as they often do in bf16."""
+"""Ties between logits, which are common in bf16, and the probability of a given token."""
 
 import pytest
 import torch
 
-from draftline.kernels.softmax import cross_entropy, distil
+from draftline.kernels.softmax import cross_entropy, distil, token_probs
 
 VOCAB_SIZE = 17_000  # three of the kernels' tiles of 8,192 columns
 PADDED_SIZE = 17_008
@@ -41,3 +41,15 @@ def test_a_tie_goes_to_the_lowest_token_id(device, loss):
     else:
         result = distil(logits, torch.randn_like(logits), labels, VOCAB_SIZE, fp8=False, lk=loss == "lk")
     assert result.correct.tolist() == expected
+
+
+def test_token_probabilities_leave_out_the_padding_and_keep_the_logits(device):
+    logits = 3 * torch.randn(3, PADDED_SIZE, device=device) + 100  # exp(100) overflows fp32
+    logits[:, VOCAB_SIZE:] = 200
+    if device.type == "cuda":
+        logits = logits.bfloat16()
+    tokens = torch.tensor([0, 9000, VOCAB_SIZE - 1], device=device)
+    before = logits.clone()
+    wanted = logits[:, :VOCAB_SIZE].double().softmax(1)[range(3), tokens]
+    assert token_probs(logits, tokens, VOCAB_SIZE).tolist() == pytest.approx(wanted.tolist(), rel=1e-4, abs=0)
+    assert torch.equal(logits, before)

@@ -9,30 +9,36 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from draftline.drafter.arch.protocol import Architecture, DraftLosses, LossInputs, SlotWeights
 from draftline.drafter.blocks import Blocks, teacher_indices
 from draftline.drafter.model import Drafter
 from draftline.kernels.backend import cdiv
-from draftline.kernels.head import Head
+from draftline.kernels.head import Head, HeadResult
 from draftline.kernels.rows import FP8_ALIGNMENT, Rows, quantise
 from draftline.target.weights import SharedWeights
 
 
 @dataclass(frozen=True)
 class LossOptions:
-    """The values of --loss, --slot-weights and --labels."""
+    """The values of --loss, --slot-weights, --labels and --answers."""
 
     loss: str = "ce"
     slot_weights: str = "decay"
     labels: str = "recorded"
+    answers: str = "own"
     architecture_needs_teacher: bool = False
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.answers == "foreign"
 
     @property
     def needs_teacher_logits(self) -> bool:
         """Whether the target's logits are computed over the whole vocabulary."""
-        return self.loss != "ce" or self.labels != "recorded"
+        return self.loss != "ce" or self.labels != "recorded" or self.is_foreign
 
     @property
     def needs_teacher(self) -> bool:
@@ -69,6 +75,28 @@ def dpace_weights(label_probs: Tensor, has_label: Tensor) -> Tensor:
     return survival.flip(1).cumsum(1).flip(1)
 
 
+def discount_foreign(weights: SlotWeights, recorded: Tensor, result: HeadResult) -> SlotWeights:
+    """Adapt the weights to answers that the target did not write, whose tokens are `recorded` [A, N].
+
+    The teacher of draft j has read the recorded tokens before it, but the drafter must predict what the target would
+    write by itself. So a draft counts by the target's probability p of writing those tokens (arXiv 2609.38795):
+
+        w_j = w_j · Π_{i < j} p(recorded_i)
+
+    Where the recorded text has left the target's greedy path, nothing says what greedy decoding would accept. Those
+    drafts lose their label, so that they never count as right, and an acceptance length is a lower bound.
+    """
+    gate = _product_of_earlier(result.recorded_prob.view_as(recorded))
+    is_greedy = result.labels.view_as(recorded) == recorded
+    is_on_path = _product_of_earlier(is_greedy.float()) > 0
+    return SlotWeights(weights.values * gate, weights.has_label & is_on_path)
+
+
+def _product_of_earlier(factors: Tensor) -> Tensor:
+    """[A, N]: for each draft, the product of the `factors` [A, N] of the drafts before it."""
+    return F.pad(factors[:, :-1], (1, 0), value=1.0).cumprod(1)
+
+
 class Objective:
     """Takes the backbone's output for a pass to its loss, and back to that output's gradient."""
 
@@ -103,6 +131,7 @@ class Objective:
             teacher_labels=options.labels == "argmax",
             num_best=min(self.architecture.num_candidates, drafter.spec.vocab_size),
             logit_transform=shared_weights.logit_transform if self.options.needs_teacher else None,
+            rates_recorded=options.is_foreign,
         )
 
     @property
@@ -184,11 +213,15 @@ class Objective:
         del normed
         return quantise(rows, self.fp8)
 
-    def _weigh(self, blocks: Blocks, label_probs: Tensor) -> SlotWeights:
+    def _weigh(self, blocks: Blocks, result: HeadResult) -> SlotWeights:
         has_label = blocks.weights > 0
+        values = blocks.weights
         if self.options.slot_weights == "dpace":
-            return SlotWeights(dpace_weights(label_probs.view_as(has_label), has_label), has_label)
-        return SlotWeights(blocks.weights, has_label)
+            values = dpace_weights(result.label_prob.view_as(has_label), has_label)
+        weights = SlotWeights(values, has_label)
+        if self.options.is_foreign:
+            return discount_foreign(weights, blocks.labels, result)
+        return weights
 
 
 def _join(chunks: list[DraftLosses]) -> DraftLosses:

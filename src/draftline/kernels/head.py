@@ -14,7 +14,7 @@ from torch import Tensor
 from draftline.kernels.backend import cdiv
 from draftline.kernels.linear import add_matmul, matmul, transposed
 from draftline.kernels.rows import FP8_ALIGNMENT, Rows, quantise
-from draftline.kernels.softmax import RowLosses, cross_entropy, distil
+from draftline.kernels.softmax import RowLosses, cross_entropy, distil, token_probs
 
 # Large enough on a GPU that the backward matmul fills it; small enough on a CPU to reuse memory.
 LOGITS_PER_CHUNK = {"cuda": 1 << 30, "cpu": 1 << 23}
@@ -31,6 +31,15 @@ class HeadResult(NamedTuple):
     gradient: Tensor  # [rows, hidden] fp32, or [rows, 0] if none was wanted
     best_logits: Tensor  # [rows, num_best], highest first
     best_tokens: Tensor  # [rows, num_best]
+    recorded_prob: Tensor  # [rows] fp32: the teacher's probability of the labels given; [0] unless it was asked for
+
+
+class _Supervision(NamedTuple):
+    """What a chunk's logits are scored against."""
+
+    labels: Tensor  # [rows]: those given, or the teacher's
+    teacher_logits: Tensor | None  # [rows, width], if the loss or the labels need them
+    recorded_prob: Tensor  # as in `HeadResult`
 
 
 class LogitsGradient(NamedTuple):
@@ -108,17 +117,20 @@ class Head:
         teacher_labels: bool = False,
         num_best: int = 0,
         logit_transform: Callable[[Tensor], Tensor] | None = None,
+        rates_recorded: bool = False,
     ) -> None:
         """`weight` is [vocab size, hidden]. With `fp8`, only a quantised copy of it is kept.
 
         `loss` is "ce", "kl" or "lk". With `teacher_labels`, the teacher's most probable token is the label. The result
-        lists each row's `num_best` highest logits. `logit_transform` is applied to the teacher's logits.
+        lists each row's `num_best` highest logits. `logit_transform` is applied to the teacher's logits. With
+        `rates_recorded`, the result has the teacher's probability of each label that is given.
         """
         self.vocab_size = len(weight)
         self.dtype = weight.dtype
         self.fp8 = fp8
         self.loss = loss
         self.teacher_labels = teacher_labels
+        self.rates_recorded = rates_recorded
         self.num_best = num_best
         self.logit_transform = logit_transform
         self.rows_per_chunk = max(FP8_ALIGNMENT, LOGITS_PER_CHUNK[weight.device.type] // self.vocab_size)
@@ -168,17 +180,17 @@ class Head:
 
         The logits' gradient is returned because the bias needs the rows' weights, which may depend on the result.
         """
-        teacher_logits, labels = self._teacher_logits(_with_one_scale(teacher), labels)
+        supervision = self._supervision(_with_one_scale(teacher), labels)
         logits = matmul(hidden.with_one_scale(), self.weight, self.dtype)
         logits[:, : self.vocab_size].addmm_(bias.inputs, bias.weight.T)
-        result, losses = self._score(logits, teacher_logits, labels, with_gradient)
-        del logits, teacher_logits  # in FP8, the widened gradient takes their memory
+        result, losses = self._score(logits, supervision, with_gradient)
+        del logits, supervision  # in FP8, the widened gradient takes their memory
 
         values = losses.values.to(self.dtype)
         if self.loss == "ce":  # the label's entry has been left at zero
             min_scale = torch.finfo(torch.float32).tiny
             label_values = losses.onehot_scale / losses.scale.clamp(min=min_scale)
-            values.scatter_(1, labels[:, None], label_values[:, None].to(self.dtype))
+            values.scatter_(1, result.labels[:, None], label_values[:, None].to(self.dtype))
         return result, LogitsGradient(values[:, : self.vocab_size], losses.scale)
 
     @torch.no_grad()
@@ -186,16 +198,17 @@ class Head:
         self, hidden: Rows, labels: Tensor, teacher: Rows | None, with_gradient: bool
     ) -> tuple[HeadResult, BestLogProbs]:
         """As a call, but also with the best tokens' log-probabilities, and for about `rows_per_chunk` rows at most."""
-        teacher_logits, labels = self._teacher_logits(_with_one_scale(teacher), labels)
+        supervision = self._supervision(_with_one_scale(teacher), labels)
+        labels = supervision.labels
         logits = matmul(hidden.with_one_scale(), self.weight, self.dtype)
         label_logits = logits.gather(1, labels[:, None]).float()
         if self.loss == "ce":
-            result, _ = self._score(logits, teacher_logits, labels, with_gradient)
+            result, _ = self._score(logits, supervision, with_gradient)
             label_losses = result.loss
             grad_label_losses = result.gradient
         else:
             label_losses, grad_label_losses = self._cross_entropy(logits.clone(), labels, with_gradient)
-            result, _ = self._score(logits, teacher_logits, labels, with_gradient)
+            result, _ = self._score(logits, supervision, with_gradient)
         log_probs = result.best_logits.float() - label_logits - label_losses[:, None]
         return result, BestLogProbs(log_probs, self._rows(result.best_tokens), self._rows(labels), grad_label_losses)
 
@@ -218,26 +231,29 @@ class Head:
 
     def _run_chunk(self, hidden: Rows, labels: Tensor, teacher: Rows | None, with_gradient: bool) -> HeadResult:
         """Compute the result for rows whose logits fit in memory together."""
-        teacher_logits, labels = self._teacher_logits(teacher, labels)
+        supervision = self._supervision(teacher, labels)
         logits = matmul(hidden, self.weight, self.dtype)
-        result, _ = self._score(logits, teacher_logits, labels, with_gradient)
+        result, _ = self._score(logits, supervision, with_gradient)
         return result
 
-    def _teacher_logits(self, teacher: Rows | None, labels: Tensor) -> tuple[Tensor | None, Tensor]:
-        """Return the teacher's logits, if the loss or the labels need them, and the labels to use."""
-        if teacher is None or (self.loss == "ce" and not self.teacher_labels):
-            return None, labels
+    def _supervision(self, teacher: Rows | None, labels: Tensor) -> _Supervision:
+        """Compute what is needed of the teacher's logits, which may be nothing."""
+        recorded_prob = labels.new_empty(0, dtype=torch.float32)
+        needs_logits = self.loss != "ce" or self.teacher_labels or self.rates_recorded
+        if teacher is None or not needs_logits:
+            return _Supervision(labels, None, recorded_prob)
         logits = matmul(teacher, self.weight, self.dtype)
         if self.logit_transform is not None:
             logits = self.logit_transform(logits)
+        if self.rates_recorded:
+            recorded_prob = token_probs(logits, labels, self.vocab_size)
         if self.teacher_labels:
             labels = logits[:, : self.vocab_size].argmax(1)
-        return logits, labels
+        return _Supervision(labels, logits, recorded_prob)
 
-    def _score(
-        self, logits: Tensor, teacher_logits: Tensor | None, labels: Tensor, with_gradient: bool
-    ) -> tuple[HeadResult, RowLosses]:
+    def _score(self, logits: Tensor, supervision: _Supervision, with_gradient: bool) -> tuple[HeadResult, RowLosses]:
         """Apply the loss to a chunk's `logits`, which it may overwrite."""
+        labels, teacher_logits, recorded_prob = supervision
         if self.num_best:
             best_logits, best_tokens = top_k(logits[:, : self.vocab_size], self.num_best)
         else:
@@ -254,7 +270,7 @@ class Head:
         if with_gradient:
             grad_hidden = self._grad_hidden(losses, labels, has_onehot=self.loss == "ce")
         result = HeadResult(
-            labels, losses.loss, losses.label_prob, losses.correct, grad_hidden, best_logits, best_tokens
+            labels, losses.loss, losses.label_prob, losses.correct, grad_hidden, best_logits, best_tokens, recorded_prob
         )
         return result, losses
 

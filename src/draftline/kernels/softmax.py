@@ -270,6 +270,27 @@ def _distil_kernel(
     tl.store(stats_ptr + 4 * row + 3, correct)
 
 
+@jit
+def _token_prob_kernel(
+    logits_ptr: tl.tensor,  # [rows, WIDTH]
+    tokens_ptr: tl.tensor,  # [rows]
+    probs_ptr: tl.tensor,  # [rows]
+    VOCAB_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """One program computes the probability of one row's token, in one pass."""
+    row = tl.program_id(0).to(tl.int64)
+    row_ptr = logits_ptr + row * WIDTH
+    token_logit = tl.load(row_ptr + tl.load(tokens_ptr + row)).to(tl.float32)
+    row_max = -1e29
+    row_sum = 0.0
+    for start in range(0, WIDTH, BLOCK_SIZE):
+        logits = _load_logits(row_ptr, start + tl.arange(0, BLOCK_SIZE), VOCAB_SIZE, WIDTH)
+        row_max, row_sum = _online_softmax_step(row_max, row_sum, logits)
+    tl.store(probs_ptr + row, tl.exp(token_logit - row_max) / row_sum)
+
+
 def _kernel_outputs(logits: Tensor, fp8: bool) -> tuple[Tensor, Tensor]:
     """Return the buffers that a kernel fills: the gradient's values [rows, width] and the statistics [rows, 4]."""
     values = logits
@@ -342,3 +363,21 @@ def distil(logits: Tensor, teacher: Tensor, labels: Tensor, vocab_size: int, fp8
     )
     scale, loss, label_prob, correct = stats.unbind(1)
     return RowLosses(values, scale, torch.zeros_like(loss), loss, label_prob, correct.bool())
+
+
+def token_probs(logits: Tensor, tokens: Tensor, vocab_size: int) -> Tensor:
+    """Return the fp32 probability [rows] that `logits` [rows, width] give to `tokens` [rows]. The logits stay."""
+    if not runs_triton(logits):
+        return logits[:, :vocab_size].float().softmax(1).gather(1, tokens[:, None])[:, 0]
+    num_rows, width = logits.shape
+    probs = logits.new_empty(num_rows, dtype=torch.float32)
+    _token_prob_kernel[(num_rows,)](
+        logits,
+        tokens,
+        probs,
+        VOCAB_SIZE=vocab_size,
+        WIDTH=width,
+        BLOCK_SIZE=min(_MAX_BLOCK_SIZE, power_of_two(width)),
+        num_warps=8,
+    )
+    return probs

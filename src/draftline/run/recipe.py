@@ -21,6 +21,7 @@ from draftline.target.source import Source
 DEFAULT_EPOCHS = 3
 _DEFAULT_WINDOW = 2048
 _DEFAULT_OPTIMIZER = "muon"
+_FOREIGN_DEFAULTS = {"loss": "kl", "labels": "argmax"}
 _MIN_CPU_BUDGET = 384  # between these two, a CPU's batches are as small as the longest document allows
 _MAX_CPU_BUDGET = 2048
 _CPU_ANCHORS = 48
@@ -58,11 +59,13 @@ class Recipe:
     loss: str
     slot_weights: str
     labels: str
+    answers: str = "own"  # what a run.json that lacks it means
     extensions: Sequence[Extension] = ()  # oldest first; the one field that is no option
 
     @property
     def loss_options(self) -> LossOptions:
-        return LossOptions(self.loss, self.slot_weights, self.labels).for_architecture(ARCHITECTURES[self.architecture])
+        options = LossOptions(self.loss, self.slot_weights, self.labels, self.answers)
+        return options.for_architecture(ARCHITECTURES[self.architecture])
 
     def schedules(self, documents: Documents, split: Split) -> tuple[BatchSchedule, BatchSchedule]:
         """The training batches, and the validation batches, which have every anchor that they can."""
@@ -109,6 +112,8 @@ def choose_recipe(config: TrainConfig, source: Source, on_gpu: bool) -> tuple[Re
     """Fill in the options that `config` leaves open, and shape the drafter of a new run."""
     given = given_options(config)
     defaults = _defaults(config, source, on_gpu)
+    if config.answers == "foreign":
+        defaults |= _FOREIGN_DEFAULTS
     spec = None
     if "init_from" in given:
         spec = read_initial_spec(given["init_from"], source)

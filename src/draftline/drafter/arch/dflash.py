@@ -121,6 +121,6 @@ def head_loss(inputs: LossInputs) -> tuple[DraftLosses, HeadResult]:
 
 def weigh_head_result(inputs: LossInputs, result: HeadResult) -> DraftLosses:
     """Apply the slot weights to what the head has computed for each draft."""
-    weights = inputs.weigh(result.label_prob)
+    weights = inputs.weigh(result)
     grad_hidden = result.gradient * weights.values.view(-1, 1)
     return DraftLosses(result.loss, weights, result.correct, grad_hidden)

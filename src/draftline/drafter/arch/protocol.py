@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from draftline.drafter.arch.layouts import GgufLayout, SpeculatorsLayout
 from draftline.drafter.arch.wrapping import SublayerWrapper
-from draftline.kernels.head import Head
+from draftline.kernels.head import Head, HeadResult
 from draftline.kernels.rows import Rows
 
 if TYPE_CHECKING:  # a spec holds its architecture
@@ -26,7 +26,7 @@ class SlotWeights(NamedTuple):
     """How much each draft of a pass counts."""
 
     values: Tensor  # [A, N] fp32
-    has_label: Tensor  # [A, N] bool; false after the end of an answer
+    has_label: Tensor  # [A, N] bool: the target's greedy token is known there, which it is not after an answer's end
 
 
 class Needs(NamedTuple):
@@ -47,7 +47,7 @@ class LossInputs(NamedTuple):
     head_input: Rows  # the same rows, in the head's number format
     teacher: Rows | None  # [A·N, H] the target's own input to its head, if the loss or the labels need it
     head: Head  # the target's, fused with the loss that the user chose
-    weigh: Callable[[Tensor], SlotWeights]  # from the labels' probabilities [A·N]
+    weigh: Callable[[HeadResult], SlotWeights]  # from what the head has computed for these drafts
     modules: Mapping[str, nn.Module]  # those of `make_output_modules`
     gradients: Mapping[Tensor, Tensor]  # the fp32 sums of those modules' gradients, by parameter
     with_gradient: bool
