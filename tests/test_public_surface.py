@@ -111,7 +111,7 @@ def describe_surface():
     surface["config"] = {
         name: None
         for name, value in vars(config).items()
-        if not name.startswith("_") and getattr(value, "__module__", None) == config.__name__
+        if not name.startswith("_") and getattr(value, "__module__", "").startswith(config.__name__)
     }
     surface["errors"] = {
         name: [base.__name__ for base in value.__mro__] if inspect.isclass(value) else None

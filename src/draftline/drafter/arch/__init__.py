@@ -1,7 +1,7 @@
 """The drafter architectures, one module each, and the one place that chooses among them.
 
 To add one, subclass `dflash.DFlash` in a new module, override what differs (`protocol.Architecture` says what can),
-list it here, and add its name to the choices of `--architecture` in config.py.
+list it here, and add its name to the choices of `--architecture` in config/commands.py.
 """
 
 from draftline.drafter.arch.dflash import DFlash
