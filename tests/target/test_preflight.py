@@ -12,7 +12,7 @@ from draftline.errors import PreflightError
 from draftline.target.fast import layers
 from draftline.target.fast.features import FastTarget
 from draftline.target.features import load_target
-from draftline.target.preflight import probe_batch
+from draftline.target.preflight import probe_batch, probe_with_sample
 from draftline.target.weights import Weights
 from tests import tiny
 from tests.helpers import CPU, make_batch
@@ -147,3 +147,26 @@ class TestInFp8:
         )
         with pytest.raises(PreflightError, match="each fused layer equals the plain one"):
             self.load(source)
+
+
+class Store:
+    """Stands in for a store of documents with these prompt lengths. A token is its position, and answers are long."""
+
+    def __init__(self, prompt_lengths):
+        self.prompt_lengths = prompt_lengths
+
+    def __len__(self):
+        return len(self.prompt_lengths)
+
+    def tokens(self, number):
+        return np.arange(self.prompt_lengths[number] + 500)
+
+    def supervised(self, number):
+        return self.tokens(number) >= self.prompt_lengths[number]
+
+
+def test_authorship_is_judged_only_on_answers_with_their_whole_prompts():
+    probe = probe_with_sample(Store([3000] * 20 + [100] * 6))
+    assert probe.tokens[probe.supervised].tolist() == list(range(100, 148)) * 6
+    assert (probe.tokens == probe.positions)[probe.supervised].all()
+    assert probe_with_sample(Store([3000] * 20 + [100] * 5)) is None

@@ -4,8 +4,11 @@ These apply to every feature source. fast/preflight.py adds those of the fused l
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +27,12 @@ _PROBE_LENGTHS = (112, 5, 53)  # across a kernel's chunk of 64, hardly longer th
 _PROBE_PADDING = 6
 _NUM_OPENING_TOKENS = 4  # of a shortened prompt; models park their attention on the first few
 
+# The answers that `probe_with_sample` adds.
+_SAMPLE_SIZE = 6
+_SAMPLE_CANDIDATES = 256
+_SAMPLE_MAX_PROMPT = 192
+_SAMPLE_ANSWER_TOKENS = 48
+
 # Relative errors of a row. A wrong weight, position or norm comes near 1, and unrelated rows reach 1.4.
 _TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.25}
 _LEAK_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.03}  # experts' matmuls change shape with the batch
@@ -34,15 +43,54 @@ _ERROR_WORTH_A_WARNING = 0.3
 _LOSS_WORTH_A_WARNING = 0.7
 
 
+class TargetLoss(NamedTuple):
+    """The target's mean next-token loss on the probe's answers, in nats."""
+
+    mean: float
+    guessing: float  # the loss of a uniform guess
+
+    @property
+    def is_near_guessing(self) -> bool:
+        return not self.mean < _LOSS_WORTH_A_WARNING * self.guessing
+
+
+_reported_losses: ContextVar[list[TargetLoss]] = ContextVar("reported_losses")
+
+
 def probe_batch(documents: Documents) -> Batch:
     """Short excerpts of the first documents, with some padding after them."""
+    return assemble(_first_excerpts(documents), sum(_PROBE_LENGTHS) + _PROBE_PADDING)
+
+
+def probe_with_sample(documents: Documents) -> Batch | None:
+    """`probe_batch` and the openings of a few answers from all over the data, which alone are supervised.
+
+    These have their whole prompts, since a target would not know its own answer to a shortened one. So there is no
+    such probe if too few prompts are short.
+    """
+    sample = []
+    for number in np.random.RandomState(0).permutation(len(documents))[:_SAMPLE_CANDIDATES]:
+        supervised = documents.supervised(number)
+        prompt_length = int(supervised.argmax())
+        if prompt_length <= _SAMPLE_MAX_PROMPT:
+            end = prompt_length + _SAMPLE_ANSWER_TOKENS
+            sample.append((documents.tokens(number)[:end], supervised[:end]))
+    if len(sample) < _SAMPLE_SIZE:
+        return None
+    excerpts = [(tokens, np.zeros_like(supervised)) for tokens, supervised in _first_excerpts(documents)]
+    excerpts += sample[:_SAMPLE_SIZE]
+    return assemble(excerpts, sum(len(tokens) for tokens, _ in excerpts) + _PROBE_PADDING)
+
+
+def _first_excerpts(documents: Documents) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The tokens and the supervision mask of an excerpt for each of `_PROBE_LENGTHS`."""
     excerpts = []
     for index, length in enumerate(_PROBE_LENGTHS):
         number = index % len(documents)
         supervised = documents.supervised(number)
         positions = _excerpt_positions(supervised, length)
         excerpts.append((documents.tokens(number)[positions], supervised[positions]))
-    return assemble(excerpts, sum(_PROBE_LENGTHS) + _PROBE_PADDING)
+    return excerpts
 
 
 def _excerpt_positions(supervised: np.ndarray, length: int) -> np.ndarray:
@@ -84,12 +132,25 @@ def report_loss(loss: float, num_tokens: int, vocab_size: int) -> None:
     """Log a mean next-token loss beside that of guessing, with a warning if the two are near."""
     guessing = math.log(vocab_size)
     log.info(f"Target: next-token loss {loss:.2f} on {num_tokens} answer tokens (guessing gives {guessing:.2f}).")
-    if not loss < _LOSS_WORTH_A_WARNING * guessing:
+    reported = TargetLoss(loss, guessing)
+    _reported_losses.get([]).append(reported)
+    if reported.is_near_guessing:
         log.warning(
             f"THE TARGET CANNOT PREDICT THIS DATA: its next-token loss is {loss:.2f}, and guessing gives "
             f"{guessing:.2f}. Its weights may be damaged, random or wrongly quantised, or its tokenizer another "
             "model's, and a drafter trained on it would be useless. Check that it answers sensibly in your engine."
         )
+
+
+@contextmanager
+def collecting_losses() -> Iterator[list[TargetLoss]]:
+    """Give a list that gains each loss that is reported meanwhile, by whichever feature source is being loaded."""
+    losses: list[TargetLoss] = []
+    token = _reported_losses.set(losses)
+    try:
+        yield losses
+    finally:
+        _reported_losses.reset(token)
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
+from draftline.data.schedule import Batch
 from draftline.data.store import Documents
 from draftline.distributed.exchange import Exchange, Feed, LocalFeed
 from draftline.distributed.network import Network
@@ -26,10 +27,11 @@ from draftline.system.files import scratch
 from draftline.system.hardware import DTYPES, pick_device
 from draftline.system.progress import log
 from draftline.target.features import FeatureSource, load_target
-from draftline.target.preflight import probe_batch
+from draftline.target.preflight import collecting_losses, probe_batch
 from draftline.target.request import LoadRequest
 from draftline.target.source import Source
 from draftline.target.weights import SharedWeights, Weights
+from draftline.train.authorship import authorship_probe, warn_if_foreign
 from draftline.train.best import BestDrafter
 from draftline.train.engines import features_from_vllm
 from draftline.train.loop import Listener, Loop
@@ -115,8 +117,19 @@ class _Role:
 
     def _load_target(self) -> FeatureSource:
         """Rank 0 has a target in every layout, so it is the one that reports the target's loss."""
+        probe = None
+        if self.network.rank == 0 and not self.start.steps_done:
+            probe = authorship_probe(self.job, self.documents)
+        if probe is None:
+            return self._load_with_preflight(probe_batch(self.documents))
+        with collecting_losses() as losses:
+            target = self._load_with_preflight(probe)
+        for loss in losses:
+            warn_if_foreign(loss, self.source, self.documents, self.device)
+        return target
+
+    def _load_with_preflight(self, probe: Batch) -> FeatureSource:
         precision = str(self.job.config.target_precision)
-        probe = probe_batch(self.documents)
         report_loss = self.network.rank == 0
         if self.job.config.features == "vllm":
             request = LoadRequest(self.source, self.job.taps, self.device, precision, probe, report_loss)
