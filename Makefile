@@ -3,10 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 # Compiling every installed module takes minutes, so Python is left to compile and keep those that it imports.
-INSTALL := $(BIN)/pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
+INSTALL := $(BIN)/python .ci/install.py
 
-.PHONY: demo test lint
+.PHONY: install demo test lint
+
+install: $(VENV)/.installed-dev
 
 demo: $(VENV)/.installed
 	$(BIN)/draftline demo
@@ -25,6 +27,7 @@ TORCH ?= torch==2.13.0
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
 	$(INSTALL) '$(TORCH)' --editable .
 	touch $@
 
