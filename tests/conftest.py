@@ -1,6 +1,9 @@
+import dataclasses
 import functools
 import gc
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +15,7 @@ if not torch.cuda.is_available():
 
 from draftline.engine import client
 from draftline.kernels import backend
-from tests import tiny
+from tests import tiny, warm
 from tests.mock_server import Mock
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -81,6 +84,20 @@ def server(monkeypatch):
         yield mock
 
 
+@pytest.fixture(scope="session")
+def warm_server():
+    server, process = warm.start_server()
+    with process, server.control:
+        yield server
+
+
+@pytest.fixture
+def warm_children(request, monkeypatch):
+    """Ranks, workers and `python -m draftline` start with their imports done. A GPU does not survive such a fork."""
+    if sys.platform == "linux" and not torch.cuda.is_available():
+        monkeypatch.setattr(subprocess, "_fork_exec", request.getfixturevalue("warm_server").fork_exec)
+
+
 def round_to_fp8_as_hardware_does(monkeypatch):
     """The interpreter's own conversion drops the carry when it rounds up to a power of two."""
     from triton.runtime import interpreter
@@ -108,6 +125,46 @@ def index_as_new_numpy_allows(monkeypatch):
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
 
 
+def spare_the_interpreter_idle_work(monkeypatch):
+    """Three things that change no result take most of the interpreter's time.
+
+    It patches `triton.language` again for each call within a kernel, although that lasts to the end of the launch. It
+    checks each integer operation for overflow, and then drops the answer because `debug` is off. And it builds its
+    table of NumPy's types for each look-up.
+    """
+    from triton.runtime import interpreter
+
+    own_launch = interpreter.GridExecutor.__call__
+    own_patch = interpreter._patch_lang
+    patched_modules = set()
+
+    def launch(executor, *arguments, **options):
+        patched_modules.clear()
+        return own_launch(executor, *arguments, **options)
+
+    def patch_once(function):
+        if function.__module__ in patched_modules:
+            return None
+        patched_modules.add(function.__module__)
+        return own_patch(function)
+
+    own_look_up = interpreter._get_np_dtype
+    numpy_types = {}
+
+    def look_up(triton_type):
+        name = triton_type.scalar.name
+        if name not in numpy_types:
+            numpy_types[name] = own_look_up(triton_type)
+        return numpy_types[name]
+
+    builder = interpreter.interpreter_builder
+    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch)
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter, "_get_np_dtype", look_up)
+    monkeypatch.setattr(builder, "options", options)
+
+
 @pytest.fixture(params=["reference", "interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     """Each way in which an operation can run: as its reference, in Triton's interpreter, and on a GPU."""
@@ -116,6 +173,7 @@ def device(request, monkeypatch):
             pytest.skip("needs Triton and no GPU")
         monkeypatch.setattr(backend, "DEVICES", {"cpu"})
         round_to_fp8_as_hardware_does(monkeypatch)
+        spare_the_interpreter_idle_work(monkeypatch)
         if backend.triton.__version__.startswith("3.6."):
             index_as_new_numpy_allows(monkeypatch)
     return torch.device("cuda" if request.param == "cuda" else "cpu")

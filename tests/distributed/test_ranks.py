@@ -17,6 +17,8 @@ from tests.helpers import SMALL_RUN, read_losses, read_metrics
 
 STEPS = 40
 
+pytestmark = pytest.mark.usefixtures("warm_children")
+
 
 @pytest.fixture(scope="module")
 def flags(target, tmp_path_factory):
@@ -37,6 +39,7 @@ def alone(flags, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def undisturbed(flags, tmp_path_factory):
+    """The losses of ranks that are new interpreters, as a user's are: `warm_children` applies only within a test."""
     folder = tmp_path_factory.mktemp("undisturbed")
     assert main([*flags, f"--out={folder}", *ranks(1, 2)]) == 0
     return read_losses(folder)

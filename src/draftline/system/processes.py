@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 
 _PR_SET_PDEATHSIG = 1  # from <linux/prctl.h>
@@ -50,12 +51,17 @@ def _die_with_parent_hook() -> Callable[[], None] | None:
     """Return what a child runs between fork and exec to be killed with its parent. Only Linux offers that."""
     if sys.platform != "linux":
         return None
-    prctl = ctypes.CDLL(None).prctl  # looked up here, because loading a library after a fork can deadlock
-    parent = os.getpid()
+    _find_prctl()  # now, because loading a library after a fork can deadlock
+    return partial(_die_with_parent, os.getpid())
 
-    def die_with_parent() -> None:
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != parent:  # it died before the request was made
-            os._exit(1)
 
-    return die_with_parent
+def _die_with_parent(parent: int) -> None:
+    prctl = _find_prctl()
+    prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # it died before the request was made
+        os._exit(1)
+
+
+@cache
+def _find_prctl() -> Callable[[int, int], int]:
+    return ctypes.CDLL(None).prctl
