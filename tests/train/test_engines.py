@@ -64,7 +64,9 @@ def test_a_dead_engine_ends_the_run_and_either_source_resumes_it(target, data, t
     assert len(engine.folders()) == 2 and not any(folder.exists() for folder in engine.folders())
 
 
-def test_ranks_share_their_nodes_engine_and_a_restart_renews_it(target, data, tmp_path, engine, unmeasured):
+def test_ranks_share_their_nodes_engine_and_a_restart_renews_it(
+    target, data, tmp_path, engine, unmeasured, warm_children
+):
     options = OPTIONS | {"steps": 3, "loss": "ce", "batches_per_step": 2}
     builtin = TrainConfig(**options, target=target, data=data, out=tmp_path / "builtin")
     train(builtin)

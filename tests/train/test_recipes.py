@@ -34,12 +34,27 @@ def test_teacher_forcing_jumps_over_accepted_drafts_and_restarts_at_each_answer(
     assert [part.tolist() for part in teacher_forced_rounds(anchors[:0], accepted[:0])] == [[], []]
 
 
+@pytest.fixture(scope="module")
+def usual(tmp_path_factory):
+    """Options with which a few dozen steps raise the acceptance length."""
+    path = tmp_path_factory.mktemp("data") / "more.jsonl"
+    return {"data": tiny.write_jsonl(path, tiny.conversations(600)), "learning_rate": 0.01}
+
+
+@pytest.fixture(scope="module")
+def first_run(target, usual, tmp_path_factory):
+    """The folder of a run to start from."""
+    folder = tmp_path_factory.mktemp("first")
+    train(TrainConfig(**SMALL_RUN, **usual, target=target, steps=30, loss="ce", out=folder))
+    return folder
+
+
 @pytest.mark.parametrize("architecture", ["dflash", "dflash2", "dspark"])
-def test_a_warm_start_begins_where_its_checkpoint_ended_and_improves(run, tmp_path, target, architecture):
-    usual = {"data": tiny.write_jsonl(tmp_path / "more.jsonl", tiny.conversations(600)), "learning_rate": 0.01}
-    first = run("first", steps=30, **usual)
-    ended = read_metrics(tmp_path / "first")[-1]
-    second = run(init_from=first.drafter, architecture=architecture, layers=None, steps=60, **usual)
+def test_a_warm_start_begins_where_its_checkpoint_ended_and_improves(
+    run, tmp_path, target, usual, first_run, architecture
+):
+    ended = read_metrics(first_run)[-1]
+    second = run(init_from=first_run / "drafter", architecture=architecture, layers=None, steps=60, **usual)
     rows = read_metrics(tmp_path / "run")
     assert rows[0]["start_validation_acceptance_length"] == ended["validation_acceptance_length"] > 1
     assert rows[0]["start_validation_accuracy"] == pytest.approx(ended["validation_accuracy"])
@@ -58,8 +73,7 @@ def test_no_weight_is_stuck_at_its_start(run, architecture):
     assert [name for name in still if torch.equal(still[name], moved[name])] == []
 
 
-def test_lilicorr_learns_on_a_plain_drafter_and_decodes_losslessly(run, tmp_path, target):
-    usual = {"data": tiny.write_jsonl(tmp_path / "more.jsonl", tiny.conversations(600)), "learning_rate": 0.01}
+def test_lilicorr_learns_on_a_plain_drafter_and_decodes_losslessly(run, tmp_path, target, usual):
     plain = run("plain", steps=15, **usual)
     result = run(init_from=plain.drafter, architecture="lilicorr", steps=25, **usual)
     lengths = [read_metrics(tmp_path / name)[-1]["validation_acceptance_length"] for name in ("plain", "run")]
@@ -82,7 +96,7 @@ def test_a_warm_start_gets_a_lower_rate_and_small_batches_a_lower_one_still(targ
     assert rate(init_from=seed, anchors=64, learning_rate=0.01) == 0.01
 
 
-def test_a_warm_start_learns_alike_on_several_ranks(run, tmp_path):
+def test_a_warm_start_learns_alike_on_several_ranks(run, tmp_path, warm_children):
     zlab.export(make_drafter(make_spec()), tmp_path / "seed")
     options = {
         "init_from": tmp_path / "seed",
