@@ -1,15 +1,17 @@
 """A drafter's shape, and how it follows from the target."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from draftline.drafter.arch import DEFAULT_ARCHITECTURE
 from draftline.drafter.arch.protocol import Architecture
+from draftline.drafter.rope_scaling import portable_scaling
 from draftline.errors import InputError
 from draftline.target.source import Source
 
 _NUM_TAPS = 5
 _MAX_KEY_HEADS = 8
+_DEFAULT_POSITIONS = 32768  # for a target that states none
 
 
 class AttentionPattern(NamedTuple):
@@ -38,8 +40,8 @@ class DrafterSpec:
     max_positions: int
     norm_eps: float = 1e-6
     architecture: Architecture = DEFAULT_ARCHITECTURE
+    rope_scaling: dict[str, Any] = field(default_factory=dict)  # a config's rope_parameters, less the base
     # Found in other trainers' drafters. Engines disagree on most of these, so we never train with them.
-    rope_scaling: dict[str, Any] = field(default_factory=dict)
     attention_bias: bool = False
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
@@ -126,9 +128,23 @@ def design(source: Source, patterns: tuple[AttentionPattern, ...], block_size: i
         taps=choose_taps(source),
         num_target_layers=text.num_hidden_layers,
         mask_token=choose_mask_token(source),
-        rope_theta=_rope_theta(text),
-        max_positions=getattr(text, "max_position_embeddings", None) or 32768,
+        rope_theta=float(_rope_settings(text).get("rope_theta", 1e6)),
+        rope_scaling=_rope_scaling(text),
+        max_positions=_max_positions(text),
         norm_eps=getattr(text, "rms_norm_eps", 1e-6),
+    )
+
+
+def with_target_positions(spec: DrafterSpec, source: Source) -> DrafterSpec:
+    """An initial checkpoint's `spec`, made to reach as far as the target `source`: vLLM drafts no further than that.
+
+    It takes the target's RoPE scaling, and keeps its own if the target has none. Its RoPE base stays.
+    """
+    own_scaling = portable_scaling(spec.rope_scaling, spec.max_positions)
+    return replace(
+        spec,
+        rope_scaling=_rope_scaling(source.text) or own_scaling,
+        max_positions=max(spec.max_positions, _max_positions(source.text)),
     )
 
 
@@ -148,7 +164,15 @@ def _intermediate_size(text: Any) -> int:
     return 3 * text.hidden_size
 
 
-def _rope_theta(text: Any) -> float:
-    """The target's RoPE base alone: a drafter rotates whole heads, whatever share of them its target rotates."""
+def _rope_settings(text: Any) -> dict[str, Any]:
+    """Those of the target's full layers. A drafter takes only the base and the scaling, as it rotates whole heads."""
     rope = getattr(text, "rope_parameters", None) or {}
-    return float(rope.get("full_attention", rope).get("rope_theta", 1e6))
+    return rope.get("full_attention", rope)
+
+
+def _rope_scaling(text: Any) -> dict[str, Any]:
+    return portable_scaling(_rope_settings(text), _max_positions(text))
+
+
+def _max_positions(text: Any) -> int:
+    return getattr(text, "max_position_embeddings", None) or _DEFAULT_POSITIONS

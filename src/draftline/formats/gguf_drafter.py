@@ -11,6 +11,7 @@ from draftline.drafter.arch.protocol import Architecture
 from draftline.drafter.model import Drafter
 from draftline.drafter.spec import AttentionPattern, DrafterSpec
 from draftline.errors import InputError
+from draftline.formats import gguf_rope
 from draftline.formats.gguf_file import GgufFile, write_gguf
 from draftline.formats.gguf_target import describe_target
 from draftline.formats.tensors import stored_tensors
@@ -40,11 +41,6 @@ _NAMES = {
     "layers.{layer}.mlp.up_proj": "blk.{layer}.ffn_up",
     "layers.{layer}.mlp.down_proj": "blk.{layer}.ffn_down",
 }
-_ROPE_SCALING_KEYS = {
-    "rope_type": "rope.scaling.type",
-    "factor": "rope.scaling.factor",
-    "original_max_position_embeddings": "rope.scaling.original_context_length",
-}
 _FILE_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 32}  # llama.cpp's LLAMA_FTYPE
 
 
@@ -52,12 +48,17 @@ def export(drafter: Drafter, target: Source | GgufFile, path: Path) -> None:
     """Write `drafter` to the file `path`. Its matrices keep their number format."""
     spec = drafter.spec
     described = describe_target(target)
+    if described.has_mrope and gguf_rope.needs_divisors(spec):
+        raise InputError(
+            "llama.cpp ignores a drafter's llama3 RoPE scaling beside a target with M-RoPE. Use --format z-lab."
+        )
     keys = {
         "general.type": "model",
         "general.name": f"{spec.architecture.title} drafter",
         "general.file_type": _FILE_TYPES[drafter.fc.weight.dtype],
         _VERSION: FORMAT_VERSION,
         _NUM_TARGET_LAYERS: spec.num_target_layers,
+        **gguf_rope.own_keys(spec),
         **_model_keys(spec),
         **described.tokenizer_keys,
         _MASK_TOKEN: spec.mask_token,
@@ -83,13 +84,12 @@ def _model_keys(spec: DrafterSpec) -> dict[str, Any]:
         "attention.layer_norm_rms_epsilon": float(spec.norm_eps),
         "attention.causal": spec.patterns[0].causal,
         "rope.freq_base": float(spec.rope_theta),
+        **gguf_rope.model_keys(spec),
     }
     windows = [pattern.window or 0 for pattern in spec.patterns]
     if any(windows):
         keys["attention.sliding_window"] = max(windows)
         keys["attention.sliding_window_pattern"] = [bool(window) for window in windows]
-    for setting, value in spec.rope_scaling.items():
-        keys[_ROPE_SCALING_KEYS[setting]] = float(value) if setting == "factor" else value
     if spec.embedding_scale != 1:
         keys["embedding_scale"] = float(spec.embedding_scale)
     if spec.logit_scale != 1:
@@ -137,6 +137,8 @@ def _gguf_tensors(drafter: Drafter) -> dict[str, Tensor]:
         if tensor.ndim != 2:
             tensor = tensor.float()
         tensors[gguf_name] = tensor.cpu()
+    if gguf_rope.needs_divisors(spec):
+        tensors[gguf_rope.DIVISORS] = gguf_rope.divisors(drafter)
     return tensors
 
 
@@ -163,7 +165,7 @@ def read_spec(file: GgufFile) -> DrafterSpec:
         max_positions=keys["context_length"],
         norm_eps=keys["attention.layer_norm_rms_epsilon"],
         architecture=_read_architecture(file),
-        rope_scaling={setting: keys[key] for setting, key in _ROPE_SCALING_KEYS.items() if key in keys},
+        rope_scaling=gguf_rope.read_scaling(file, keys),
         embedding_scale=keys.get("embedding_scale") or 1.0,
         logit_scale=keys.get("logit_scale") or 1.0,
         logit_cap=keys.get("final_logit_softcapping") or None,
@@ -205,7 +207,7 @@ def _check_all_applied(keys: dict[str, Any], spec: DrafterSpec) -> None:
     for key, value in keys.items():
         if value != expected.get(key, 0):
             raise Unsupported(f"{_MODEL}.{key} = {value}")
-    if spec.rope_scaling and spec.rope_scaling.get("rope_type") not in ("linear", "yarn"):
+    if spec.rope_scaling and spec.rope_scaling.get("rope_type") not in ("linear", "yarn", "llama3"):
         raise Unsupported(f"rope_scaling = {spec.rope_scaling}")
 
 
@@ -214,4 +216,6 @@ def read_tensors(file: GgufFile) -> dict[str, Tensor]:
     spec = read_spec(file)
     names = {theirs: ours for ours, theirs in _gguf_names(spec).items()}
     tensors = {_rename(name, names) or name: file.tensor(name) for name in file.shapes}
+    if gguf_rope.needs_divisors(spec):  # the spec stands for them
+        del tensors[gguf_rope.DIVISORS]
     return spec.architecture.gguf_layout(spec).unpack(tensors)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from draftline.drafter.spec import DrafterSpec
+from draftline.drafter.spec import DrafterSpec, with_target_positions
 from draftline.errors import InputError
 from draftline.formats.reader import VOCABULARY_TENSORS, check_fit, load, read_spec, read_weights
 from draftline.target.source import Source
@@ -17,7 +17,7 @@ _ROWS_PER_COMPARISON = 8192
 
 
 def read_initial_spec(name: str, source: Source) -> DrafterSpec:
-    """Read the spec of the initial checkpoint `name`, and refuse one that we cannot train for the target `source`."""
+    """The spec with which the initial checkpoint `name` trains for the target `source`. Refuses one that cannot."""
     spec = read_spec(name)
     check_fit(spec, source)
     num_target_layers = source.text.num_hidden_layers
@@ -33,7 +33,18 @@ def read_initial_spec(name: str, source: Source) -> DrafterSpec:
                 f"Engines disagree on what the {key} of {name} means, so draftline does not train it. "
                 "Leave --init-from out."
             )
-    return replace(spec, num_target_layers=num_target_layers)
+    return replace(with_target_positions(spec, source), num_target_layers=num_target_layers)
+
+
+def describe_rope_change(name: str, spec: DrafterSpec) -> str | None:
+    """A sentence for the user, if the initial checkpoint `name` has another RoPE scaling than the run's `spec`."""
+    stored = read_spec(name).rope_scaling
+    if stored == spec.rope_scaling:
+        return None
+    return (
+        f"The initial checkpoint's RoPE scaling changes from {stored or 'none'} to {spec.rope_scaling or 'none'}, "
+        "to suit the target and the engines. Its acceptance length may start lower for that."
+    )
 
 
 def check_borrows_vocabulary(name: str, source: Source) -> None:

@@ -65,6 +65,8 @@ def to_config(spec: DrafterSpec) -> dict[str, Any]:
             "input_embedding_scale": spec.embedding_scale,  # without it, llama.cpp assumes one for Gemma targets
         },
     }
+    if spec.rope_scaling:  # transformers 4 knows only this name, and would rotate without the scaling
+        config["rope_scaling"] = dict(config["rope_parameters"])
     # Only an initial checkpoint can be causal in its sliding layers alone, which a config without the keys means.
     causal = spec.patterns[0].causal
     if all(pattern.causal == causal for pattern in spec.patterns):
