@@ -121,23 +121,15 @@ class Dialogue:
     def _copy_context(self) -> bool:
         """Copy the original's messages up to the next answer, and say whether there is one."""
         messages = self.original.messages
+        to_rewrite = self.original.answers_to_rewrite()
         for turn in range(len(self._messages), len(messages)):
             message = messages[turn]
             if message["role"] != "assistant":
                 self._messages.append(message)
-            elif _is_context(messages, turn):
+            elif turn in to_rewrite:
+                return True
+            elif says_something(message):
                 self._messages.append(message | {"weight": 0})
-            else:
-                return turn > 0
+            else:  # an empty first message, which has no prompt to answer
+                return False
         return len(self._messages) == len(messages) and messages[-1]["role"] in ("user", "tool")
-
-
-def _is_context(messages: list[Message], turn: int) -> bool:
-    """Whether an assistant's message stays as it is, instead of being written anew."""
-    message = messages[turn]
-    if not says_something(message):
-        return False
-    if turn == 0 or "weight" in message:
-        return True
-    is_last = turn + 1 == len(messages)
-    return not is_last and messages[turn + 1]["role"] in ("tool", "assistant")
