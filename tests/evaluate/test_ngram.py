@@ -3,7 +3,6 @@ import json
 import pytest
 
 from draftline.engine.speculation import gpu_ngram
-from draftline.evaluate import ngram
 from draftline.evaluate.ngram import replay_ngram
 
 
@@ -30,10 +29,11 @@ def test_rounds_equal_those_worked_by_hand(prompt, answer, wanted):
 
 
 def test_the_settings_are_those_that_vllm_is_given():
+    """The rounds above are worked with the same three numbers."""
     _, config = gpu_ngram("0.35.0").arguments()
     assert json.loads(config) == {
         "method": "ngram",
-        "num_speculative_tokens": ngram.NUM_DRAFTS,
-        "prompt_lookup_min": ngram.MIN_LOOKUP,
-        "prompt_lookup_max": ngram.MAX_LOOKUP,
+        "num_speculative_tokens": 4,
+        "prompt_lookup_min": 2,
+        "prompt_lookup_max": 4,
     }

@@ -10,11 +10,14 @@ from draftline.errors import InputError
 
 OLDEST_VLLM = (0, 26)
 
+# n-gram drafting, in vLLM and in our own figures: the drafts, and the lengths of the ending that is looked up.
+NGRAM_DRAFTS = 4
+NGRAM_MIN_LOOKUP = 2
+NGRAM_MAX_LOOKUP = 4
+
 # The drafter architectures that the oldest vLLM has, each as a method of that name. Later ones are served as "dflash".
 _OLDEST_ARCHITECTURES = ("dflash", "dspark")
 _FIRST_WITH_NGRAM_ON_GPU = (0, 35)  # before it, "ngram" runs on the CPU and turns asynchronous scheduling off
-_NGRAM_DRAFTS = 4
-_NGRAM_LOOKUP = {"prompt_lookup_min": 2, "prompt_lookup_max": 4}
 _MTP_DRAFTS = 3
 _VERSION_SECONDS = 300  # vLLM imports most of itself before it answers
 
@@ -35,7 +38,7 @@ class Speculation(NamedTuple):
             config["model"] = self.drafter
         config["num_speculative_tokens"] = self.num_drafts
         if self.is_ngram:
-            config.update(_NGRAM_LOOKUP)
+            config.update(prompt_lookup_min=NGRAM_MIN_LOOKUP, prompt_lookup_max=NGRAM_MAX_LOOKUP)
         return ["--speculative-config", json.dumps(config)]
 
     @property
@@ -72,8 +75,8 @@ def is_in_oldest_vllm(architecture: str) -> bool:
 def gpu_ngram(version: str) -> Speculation:
     """Drafting by looking the last tokens up in the text so far, on the GPU, in this version of vLLM."""
     if parse_version(version) >= _FIRST_WITH_NGRAM_ON_GPU:
-        return Speculation("ngram", _NGRAM_DRAFTS)
-    return Speculation("ngram_gpu", _NGRAM_DRAFTS)
+        return Speculation("ngram", NGRAM_DRAFTS)
+    return Speculation("ngram_gpu", NGRAM_DRAFTS)
 
 
 def parse_version(text: str) -> tuple[int, int]:

@@ -4,15 +4,11 @@ It drafts as vLLM's n-gram proposer does: take the longest ending of the text so
 propose what followed its earliest occurrence. Its drafts depend only on the text, so recorded answers give its rounds.
 """
 
+from draftline.engine.speculation import NGRAM_DRAFTS, NGRAM_MAX_LOOKUP, NGRAM_MIN_LOOKUP
 from draftline.evaluate.decode import Answer
 from draftline.evaluate.teacher_forcing import count_matching
 
-# The settings with which `eval --engine vllm` serves it.
-NUM_DRAFTS = 4
-MIN_LOOKUP = 2
-MAX_LOOKUP = 4
-
-_LOOKUP_SIZES = range(MAX_LOOKUP, MIN_LOOKUP - 1, -1)  # the longest first
+_LOOKUP_SIZES = range(NGRAM_MAX_LOOKUP, NGRAM_MIN_LOOKUP - 1, -1)  # the longest first
 
 
 class _Lookup:
@@ -32,7 +28,7 @@ class _Lookup:
                 continue
             end = self.first_ends[tuple(self.tokens[length - size : length])]
             if end < length:
-                return self.tokens[end : min(end + NUM_DRAFTS, length)]
+                return self.tokens[end : min(end + NGRAM_DRAFTS, length)]
         return []
 
 
