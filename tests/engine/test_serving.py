@@ -6,12 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from transformers import CONFIG_MAPPING
+import torch
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
+from draftline.cli import main
 from draftline.engine import families
 from draftline.engine.metrics import parse_counters
 from draftline.engine.serving import runnable, serve_commands
+from draftline.formats import zlab
 from tests.engine.models import QWEN_27B
+from tests.engine.test_llama_server import write_gguf
+from tests.helpers import CPU, make_drafter, make_spec
 
 DRAFTER = Path("/runs/it's mine/drafter")
 
@@ -88,3 +93,14 @@ vllm:inter_token_latency_seconds_sum{engine="0",model_name="m"} 0.25
 """
     )
     assert counters == (8, 0.25, 1_000_005, {10: 7})
+
+
+def test_llama_cpps_drafter_comes_from_our_own_export(tmp_path, target, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    drafter = make_drafter(make_spec())
+    zlab.export(drafter, tmp_path / "my drafter")
+    convert, export, serve = serve_commands(target, tmp_path / "my drafter", 5)["llama.cpp"].splitlines()
+    write_gguf(AutoModelForCausalLM.from_pretrained(target).requires_grad_(False), value_of("--outfile", convert))
+    program, *arguments = shlex.split(export)
+    assert program == "draftline" and main(arguments) == 0
+    assert zlab.load(value_of("-md", serve), CPU, torch.float32).spec == drafter.spec

@@ -149,15 +149,17 @@ def _sglang_command(target: str, speculation: Speculation, model: ServedModel | 
 
 
 def _llama_cpp_commands(target: str, speculation: Speculation) -> str:
-    """Convert both models to GGUF, then serve them. The converter reads only local folders."""
+    """Convert both models to GGUF, then serve them. llama.cpp's converter reads only local folders.
+
+    It is not given the drafter, since it drops without a word what it cannot state, such as Llama 3's RoPE scaling.
+    """
     target_folder = shlex.quote(target)
     if target != _MERGED and not Path(target).is_dir():
         target_folder = f'"$(hf download --quiet {target_folder})"'
-    drafter_folder = shlex.quote(str(speculation.drafter))
-    convert = "python convert_hf_to_gguf.py"
+    drafter = shlex.quote(str(speculation.drafter))
     drafting = f"--spec-type draft-{speculation.method} --spec-draft-n-max {speculation.num_drafts}"
     return (
-        f"{convert} {target_folder} --outtype bf16 --outfile target.gguf\n"
-        f"{convert} {drafter_folder} --target-model-dir {target_folder} --outtype bf16 --outfile draft.gguf\n"
+        f"python convert_hf_to_gguf.py {target_folder} --outtype bf16 --outfile target.gguf\n"
+        f"draftline export {drafter} --format gguf --target target.gguf --out draft.gguf\n"
         f"llama-server -m target.gguf -md draft.gguf {drafting}"
     )
