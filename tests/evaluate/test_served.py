@@ -92,3 +92,40 @@ def test_a_failure_ends_the_measurement_at_once(given, baseline, status, content
 def test_bad_options_are_named(given, changes, words):
     with pytest.raises(InputError, match=words):
         evaluate(EvalConfig(**given | changes))
+
+
+TEMPLATED = "<|im_start|>user\nWhy?<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_a_templated_prompt_is_sent_as_tokens(given, server, baseline, target, tmp_path):
+    def behave(handler, prompt, attempt):
+        if handler.path == "/v1/completions":
+            choices = [{"text": handler.server.url}]
+            return handler.reply(200, {"choices": choices, "usage": {"completion_tokens": 3}})
+        return answering(10)(handler, prompt, attempt)
+
+    server.behave = behave
+    baseline.behave = behave
+    rows = [
+        {"prompt": TEMPLATED},
+        {"text": f"{TEMPLATED}Because.<|im_end|>\n"},
+        {"prompt": "<b> is?"},
+        {"prompt": "Hi"},
+    ]
+    options = {"target": target, "prompts": tiny.write_jsonl(tmp_path / "mixed.jsonl", rows), "concurrency": 1}
+    result = evaluate(EvalConfig(**given | options))
+    tokens = tiny.make_tokenizer().encode(TEMPLATED)
+    assert server.bodies[1:3] == [{"model": "served", "prompt": tokens, "max_tokens": 128, "temperature": 0}] * 2
+    assert [body["messages"][0]["content"] for body in server.bodies[3:]] == ["<b> is?", "Hi"]
+    assert result.served[0].same_text == 0.5
+
+
+def test_only_text_that_is_surely_templated_needs_the_target(given, server, tmp_path, caplog):
+    given |= {"target": str(tmp_path / "absent"), "concurrency": 1}
+    surely = tiny.write_jsonl(tmp_path / "text.jsonl", [{"text": f"{TEMPLATED}Because.<|im_end|>\n"}])
+    with pytest.raises(InputError, match="needs the target's tokenizer"):
+        evaluate(EvalConfig(**given | {"prompts": surely}))
+    assert not server.bodies
+    maybe = tiny.write_jsonl(tmp_path / "maybe.jsonl", [{"prompt": "<b> is?"}])
+    assert evaluate(EvalConfig(**given | {"prompts": maybe})).lossless
+    assert "sent as messages" in caplog.text

@@ -9,17 +9,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from draftline.config import EvalConfig
-from draftline.data.read.conversations import Conversation
+from draftline.data.chat.templated import may_be_templated
+from draftline.data.read.conversations import Conversation, Form
+from draftline.data.read.faults import Unusable
 from draftline.engine.client import Client, Rejected, Unavailable
 from draftline.engine.listing import Listing, find_adapter_model, list_adapter_models
 from draftline.engine.protocol import chat_request
 from draftline.errors import InputError, RunError
 from draftline.system.hub import find_adapter, locate_target
-from draftline.system.progress import advance
+from draftline.system.progress import advance, log
+from draftline.target.source import Source
 
 # At least this many times the concurrency are sent, so that the end, with fewer under way, counts for little.
 _MIN_WAVES = 4
 _TEXT_FIELDS = ("content", "reasoning", "reasoning_content")
+
+# Messages, which the server templates, or the tokens of text that is templated already.
+_Prompt = Conversation | list[int]
 
 
 @dataclass(frozen=True)
@@ -35,7 +41,7 @@ class Served:
 
 
 class _Reply(NamedTuple):
-    text: tuple[Any, ...]  # the value of each of `_TEXT_FIELDS`
+    text: tuple[Any, ...]  # a completion's text, or a message's value of each of `_TEXT_FIELDS`
     num_tokens: int
 
 
@@ -52,26 +58,42 @@ class _Server:
         self.config = config
         self.model = _choose_model(client, config)
 
-    def ask(self, prompt: Conversation) -> _Reply:
+    def ask(self, prompt: _Prompt) -> _Reply:
         """Send one request, and only once: waiting to send it again would be measured too."""
-        config = self.config
         url = self.client.url
         flag = self.client.flag
-        body = chat_request(self.model, prompt, config.max_new_tokens, config.temperature, config.seed + 1)
+        path, body = self._request_for(prompt)
         try:
-            reply = self.client.request("/chat/completions", body, attempts=1, attempts_when_busy=1)
+            reply = self.client.request(path, body, attempts=1, attempts_when_busy=1)
         except Rejected as error:
             raise InputError(f"{url} refused a prompt ({error}). Check {flag} and the prompts.") from error
         except Unavailable as error:
             raise RunError(f"{url} failed ({error}). If it is overloaded, lower --concurrency.") from error
         try:
-            message = reply["choices"][0]["message"]
-            text = tuple(message.get(name) for name in _TEXT_FIELDS)
+            text = _read_text(reply["choices"][0], prompt)
             return _Reply(text, int(reply["usage"]["completion_tokens"]))
         except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise InputError(f"{url} gave no chat completion with a count of tokens. Check {flag}.") from error
+            raise InputError(f"{url} gave no completion with a count of tokens. Check {flag}.") from error
 
-    def measure(self, prompts: list[Conversation], concurrency: int) -> _Measurement:
+    def _request_for(self, prompt: _Prompt) -> tuple[str, dict[str, Any]]:
+        """The endpoint and the body. Both kinds of request leave the other sampling settings to the server."""
+        config = self.config
+        seed = config.seed + 1
+        if isinstance(prompt, Conversation):
+            return "/chat/completions", chat_request(
+                self.model, prompt, config.max_new_tokens, config.temperature, seed
+            )
+        body = {
+            "model": self.model,
+            "prompt": prompt,
+            "max_tokens": config.max_new_tokens,
+            "temperature": config.temperature,
+        }
+        if config.temperature:
+            body["seed"] = seed
+        return "/completions", body
+
+    def measure(self, prompts: list[_Prompt], concurrency: int) -> _Measurement:
         """Time the answers to all `prompts`, with `concurrency` of them under way."""
         task = f"{self.client.flag} at concurrency {concurrency}"
         replies = []
@@ -85,6 +107,44 @@ class _Server:
         if not num_tokens:
             raise InputError(f"{self.client.url} counted no tokens in its answers. Check {self.client.flag}.")
         return _Measurement(num_tokens / seconds, replies)
+
+
+def _read_text(choice: dict[str, Any], prompt: _Prompt) -> tuple[Any, ...]:
+    if isinstance(prompt, Conversation):
+        return tuple(choice["message"].get(name) for name in _TEXT_FIELDS)
+    return (choice["text"],)
+
+
+def _tokenise_templated(config: EvalConfig, conversations: list[Conversation]) -> list[_Prompt]:
+    """Replace each templated prompt by its tokens. The target's tokenizer is opened only if there may be one."""
+    prompts: list[_Prompt] = list(conversations)
+    suspects = {
+        index: conversation
+        for index, conversation in enumerate(conversations)
+        if conversation.form is Form.TEMPLATED or may_be_templated(conversation)
+    }
+    if not suspects:
+        return prompts
+    try:
+        chat = Source.open(config).chat
+    except InputError as error:
+        if any(conversation.form is not Form.PROMPT for conversation in suspects.values()):
+            raise InputError(
+                f"{config.prompts} has templated text, which needs the target's tokenizer. {error}"
+            ) from error
+        log.warning(
+            f"Some prompts begin like templated text. They are sent as messages, since the target cannot tell: {error}"
+        )
+        return prompts
+    for index, conversation in suspects.items():
+        try:
+            interpreted = chat.interpret(conversation)
+            assert isinstance(interpreted, Conversation)
+            if interpreted.form is Form.TEMPLATED:
+                prompts[index] = chat.prompt_tokens(interpreted)
+        except Unusable as reason:
+            raise InputError(f"Prompt {index + 1} of {config.prompts}: {reason}. Correct or remove it.") from reason
+    return prompts
 
 
 def _choose_model(client: Client, config: EvalConfig) -> str:
@@ -107,9 +167,10 @@ def _is_adapter(target: str, listed: Listing) -> bool:
     return any(listed[name].get("parent") for name in list_adapter_models(listed, target))
 
 
-def compare_servers(config: EvalConfig, prompts: list[Conversation]) -> list[Served]:
+def compare_servers(config: EvalConfig, conversations: list[Conversation]) -> list[Served]:
     """Measure `--server` against `--baseline-server` at each concurrency."""
     assert config.server and config.baseline_server
+    prompts = _tokenise_templated(config, conversations)
     with (
         closing(Client(config.server, config.timeout, "--server")) as client,
         closing(Client(config.baseline_server, config.timeout, "--baseline-server")) as baseline_client,
@@ -122,7 +183,7 @@ def compare_servers(config: EvalConfig, prompts: list[Conversation]) -> list[Ser
         return [_compare(server, baseline, prompts, concurrency) for concurrency in config.concurrency]
 
 
-def _compare(server: _Server, baseline: _Server, prompts: list[Conversation], concurrency: int) -> Served:
+def _compare(server: _Server, baseline: _Server, prompts: list[_Prompt], concurrency: int) -> Served:
     """Measure one server at a time, since they may share a machine."""
     num_requests = max(len(prompts), _MIN_WAVES * concurrency)
     requests = list(islice(cycle(prompts), num_requests))
