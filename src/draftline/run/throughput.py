@@ -28,14 +28,18 @@ class Throughput:
     is that of all its ranks while they work.
     """
 
-    def __init__(self, layout: Layout, drafters: RankGroup | None = None) -> None:
+    def __init__(self, layout: Layout, drafters: RankGroup | None = None, *, has_engines: bool = False) -> None:
         """Start the clock.
 
         Given `drafters`, all of which must then make the same calls, waiting is measured at the very moments when the
         clock is read. Without them, the first step's waiting cannot be told from start-up's, and counts as work.
+
+        With `has_engines`, features are computed ahead in other processes. The time that a rank takes to get them is
+        then waiting, and says nothing of the target's rate.
         """
         self.layout = layout
         self._drafters = drafters
+        self._has_engines = has_engines or layout.engine_gpus > 0
         self._num_steps = 0
         waited = 0.0
         if drafters:
@@ -82,9 +86,12 @@ class Throughput:
         seconds = self._last.clock - self._first.clock
         tokens = self._last.tokens - self._first.tokens
         waited = self._last.waited - self._first.waited
+        feature_seconds = self._last.usage.seconds - self._first.usage.seconds
         drafter_seconds = seconds - waited
         if self.layout.num_targets == 0:
-            drafter_seconds -= self._last.usage.seconds - self._first.usage.seconds
+            drafter_seconds -= feature_seconds
+        if self._has_engines:
+            waited += feature_seconds
         if drafter_seconds <= 0:  # the totals include time from before the first reading, so they say nothing
             drafter_seconds = seconds
             waited = 0.0
@@ -105,7 +112,9 @@ class Throughput:
         return {name: round(value, 4) for name, value in figures.items()}
 
     def _target_rate(self) -> float | None:
-        """Return the tokens/s of all ranks that run the target, or None if none has reported yet."""
+        """Return the tokens/s of all ranks that run the target, or None if none does or has reported yet."""
+        if self._has_engines:
+            return None
         start = self._first.usage
         end = self._last.usage
         if end.seconds <= start.seconds:  # target ranks report once in a round, and none has begun since
