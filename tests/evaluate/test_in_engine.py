@@ -116,6 +116,15 @@ def scripted_rounds(by_num_drafts):
     return lambda config: by_num_drafts[config["num_speculative_tokens"]] if config else [1] * 24
 
 
+def test_figures_by_context_are_ours_and_count_each_prompt_once(given, vllm, true_rounds, tmp_path):
+    vllm.rounds = lambda config: [1] * 24
+    prompts = tiny.write_jsonl(tmp_path / "two.jsonl", [{"prompt": PROMPT}, {"prompt": "a" * 300}])
+    result = evaluate(EvalConfig(**given | {"prompts": prompts, "block_size": 8}))
+    assert {bound: group.prompts for bound, group in result.by_context.items()} == {"256": 1, "512": 1}
+    assert result.by_context["256"].rounds == len(true_rounds)
+    assert "up to 512" in describe_evaluation(result)
+
+
 def test_servers_are_compared_and_the_run_is_told(given, vllm, run, source, true_rounds, monkeypatch):
     monkeypatch.chdir(run.path)
     rounds = true_rounds

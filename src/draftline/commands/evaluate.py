@@ -77,6 +77,7 @@ def _summarise_drafters(scores: Scores, served: list[Served], num_prompts: int) 
         lossless=first.lossless,
         by_slot=first.by_slot,
         by_source=first.by_source,
+        by_context=first.by_context,
         prompts=num_prompts,
         drafters=scores.drafters,
         served=served,

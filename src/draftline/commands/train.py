@@ -24,6 +24,7 @@ from draftline.forecast.estimate import Cluster
 from draftline.forecast.placement import choose_layout
 from draftline.forecast.precision import with_hardware_defaults
 from draftline.forecast.workload import count_workload, tokenised_as_given
+from draftline.formats.warm_start import describe_rope_change
 from draftline.kernels.compiling import LOCK
 from draftline.report.forecast import describe_bill
 from draftline.report.publish import publish
@@ -94,12 +95,20 @@ def _make_plan(config: TrainConfig) -> _Plan:
         config = with_feature_source(config, source, device, torch.cuda.device_count())
         config = with_hardware_defaults(config, source, device)
         recipe, spec = find_recipe(config, source, device.is_gpu)
+        _report_rope_change(config, recipe, spec)
         cluster = _find_cluster(device)
         if config.features == "vllm":
             return _plan_with_engines(config, source, recipe, spec, cluster)
         layout = _forecast_layout(config, source, recipe, spec, cluster)
         check_checkpoint(source)  # last, since it fetches the weights
     return _Plan(config, source, layout, recipe, spec, cluster)
+
+
+def _report_rope_change(config: TrainConfig, recipe: Recipe, spec: DrafterSpec) -> None:
+    """A run that resumes no longer needs its initial checkpoint, which may be gone."""
+    is_new = not RunFolder(config.out).has_results()
+    if is_new and recipe.init_from and (change := describe_rope_change(recipe.init_from, spec)):
+        log.info(change)
 
 
 def _plan_with_engines(
@@ -172,7 +181,9 @@ def _launch(plan: _Plan, trackers: Trackers) -> TrainResult | None:
 
 def _show_bill(plan: _Plan, as_given: Prepared | None) -> None:
     """Log what `plan` would forecast for the chosen layout. A forecast that fails does not end the run."""
-    config = replace(plan.config, target_ranks=plan.layout.num_targets, drafter_ranks=plan.layout.num_drafters)
+    layout = plan.layout
+    num_targets = layout.num_targets + layout.engine_gpus * plan.cluster.num_nodes  # as --target-ranks counts them
+    config = replace(plan.config, target_ranks=num_targets, drafter_ranks=layout.num_drafters)
     on_gpu = plan.cluster.device.is_gpu
     data = nullcontext(as_given) if as_given else tokenised_as_given(config, plan.source, plan.recipe.max_length)
     try:
@@ -214,6 +225,7 @@ def _measure_export(job: Job, source: Source) -> TrainResult:
         acceptance_interval=closing.acceptance_interval,
         ngram_acceptance_length=closing.ngram_acceptance_length,
         prompts=closing.prompts,
+        by_context=closing.by_context,
     )
 
 

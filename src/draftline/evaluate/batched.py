@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from draftline.drafter.model import Drafter
 from draftline.evaluate.decode import Answer
-from draftline.evaluate.figures import acceptance_length
+from draftline.evaluate.figures import ByContext, acceptance_by_context, acceptance_length
 from draftline.evaluate.ngram import replay_ngram
 from draftline.evaluate.replay import replay
 from draftline.generate.attention import use_grouped_attention
@@ -48,6 +48,11 @@ class Replays(NamedTuple):
         self.ngram.append(replay_ngram(prompt.tokens, answer.tokens))
         so_far = acceptance_length(self.drafter) or 0
         advance("Measuring", len(self.drafter), num_prompts, f"acceptance length {so_far:.3f}")
+
+    def by_context(self, prompts: Sequence[Prompt]) -> ByContext:
+        """The drafter's figures by context length. `prompts` may go on past the last that was answered."""
+        answered = prompts[: len(self.drafter)]
+        return acceptance_by_context(self.drafter, [len(prompt.tokens) for prompt in answered])
 
 
 def answer_and_replay(

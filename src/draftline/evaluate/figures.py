@@ -1,6 +1,7 @@
 """Figures pooled over the answers to many prompts."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from draftline.evaluate.decode import Answer
 # The 97.5% quantile of Student's t with n degrees of freedom is Σ c_k / n^k (Cornish-Fisher), to 0.2% from n = 3 on.
 _T_SERIES = (1.95996, 2.37227, 2.82250, 2.55585, 1.58953)
 _T_OF_FEW = {1: 12.706, 2: 4.303}
+_MIN_CONTEXT_BOUND = 256  # so that short prompts with short answers make one group
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,20 @@ class Interval:
 
     low: float
     high: float
+
+
+@dataclass(frozen=True)
+class ContextScore:
+    """The figures of the rounds whose contexts are of about one length."""
+
+    acceptance_length: float
+    acceptance_interval: Interval | None
+    rounds: int
+    prompts: int  # whose answers have such a round
+
+
+# By the max context length of a group, which is a power of two, as a JSON key. They ascend.
+ByContext = dict[str, ContextScore]
 
 
 def all_rounds(answers: Sequence[Answer]) -> list[int]:
@@ -63,6 +79,32 @@ def acceptance_by_source(answers: Sequence[Answer], sources: Sequence[str | None
         if source is not None:
             groups.setdefault(source, []).append(answer)
     return {source: acceptance_length(group) for source, group in groups.items()}
+
+
+def acceptance_by_context(answers: Sequence[Answer], prompt_lengths: Sequence[int]) -> ByContext:
+    """Group the rounds by the tokens before their anchor, so that a long answer counts in several groups."""
+    groups: dict[int, list[Answer]] = defaultdict(list)
+    for answer, prompt_length in zip(answers, prompt_lengths, strict=True):
+        for bound, rounds in _split_by_context(answer.rounds, prompt_length).items():
+            groups[bound].append(Answer(tokens=[], rounds=rounds, seconds=0.0))
+    scores = {}
+    for bound, parts in sorted(groups.items()):
+        rounds = all_rounds(parts)
+        scores[str(bound)] = ContextScore(
+            sum(rounds) / len(rounds), acceptance_interval(parts), len(rounds), len(parts)
+        )
+    return scores
+
+
+def _split_by_context(rounds: list[int], prompt_length: int) -> dict[int, list[int]]:
+    """One answer's rounds, by the power of two that their context's length rounds up to."""
+    parts = defaultdict(list)
+    context_length = prompt_length
+    for num_produced in rounds:
+        bound = 1 << (context_length - 1).bit_length()
+        parts[max(bound, _MIN_CONTEXT_BOUND)].append(num_produced)
+        context_length += num_produced
+    return parts
 
 
 def share_by_slot(rounds: Sequence[int], max_length: int) -> list[float]:

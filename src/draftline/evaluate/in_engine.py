@@ -16,7 +16,7 @@ from draftline.engine.speculation import MTP, NO_SPECULATION, Speculation
 from draftline.engine.vllm_process import INSTALL_ADVICE, EngineFailed, find_vllm
 from draftline.errors import InputError
 from draftline.evaluate.decode import Answer, check_block_size
-from draftline.evaluate.figures import acceptance_length
+from draftline.evaluate.figures import ByContext, acceptance_by_context, acceptance_length
 from draftline.evaluate.load import Load, Measurement, Pass
 from draftline.evaluate.local import Score, check_drafter, tokenise_prompt
 from draftline.evaluate.replay import Replayer
@@ -180,6 +180,7 @@ class _Comparison:
             lossless=scores[0].lossless,
             by_slot=scores[0].by_slot,
             by_source=scores[0].by_source,
+            by_context=scores[0].by_context,
             prompts=len(self.sources),
             drafters=scores,
             served=_as_served(trials[1], trials[0]),
@@ -187,7 +188,7 @@ class _Comparison:
         )
 
     def _score(self, result: _Result) -> Score:
-        """A drafter's trial in the form of an in-process one. vLLM does not count by source, so that is ours."""
+        """A drafter's trial in the form of an in-process one. The figures by source and context are ours."""
         trial = result.trial
         assert trial.drafter
         widest = result.measurement.widest_pass
@@ -209,7 +210,16 @@ class _Comparison:
             tokens=widest.num_decoded,
             rounds=int(widest.counters.num_verified),
             precision=self.replayer.precision,
+            by_context=self._by_context(result),
         )
+
+    def _by_context(self, result: _Result) -> ByContext:
+        """Each prompt counts once. A pass may repeat prompts, which would make the intervals too narrow."""
+        answers: dict[int, Answer] = {}
+        for reply, answer in zip(result.measurement.widest_pass.replies, result.replayed, strict=False):
+            answers.setdefault(reply.prompt_index, answer)
+        prompt_lengths = [len(self.replayer.prompts[index]) for index in answers]
+        return acceptance_by_context(list(answers.values()), prompt_lengths)
 
 
 def _check_servable(executable: Path, config: EvalConfig, source: Source, specs: dict[str, DrafterSpec]) -> None:

@@ -12,7 +12,9 @@ from draftline.drafter.model import Drafter
 from draftline.errors import InputError
 from draftline.evaluate.decode import Answer, Sampler, decode
 from draftline.evaluate.figures import (
+    ByContext,
     Interval,
+    acceptance_by_context,
     acceptance_by_source,
     acceptance_interval,
     acceptance_length,
@@ -46,6 +48,7 @@ class Score:
     rounds: int
     precision: str
     acceptance_interval: Interval | None = None  # None for a single prompt, and for an engine's figure
+    by_context: ByContext = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,7 @@ class NgramScore:
     acceptance_length: float
     acceptance_interval: Interval | None
     by_source: dict[str, float | None]
+    by_context: ByContext = field(default_factory=dict)
 
 
 class Scores(NamedTuple):
@@ -98,7 +102,7 @@ def compare_drafters(config: EvalConfig, conversations: list[Conversation]) -> S
             trials.append(_Trial(name, drafter, block_size, make_sampler()))
     _decode_all(model, source, config, prompts, trials, baseline)
     sources = [row.source for row in conversations]
-    scores = [_score(trial, baseline.answers, sources, precision) for trial in trials]
+    scores = [_score(trial, prompts, baseline.answers, sources, precision) for trial in trials]
     return Scores(scores, _score_ngram(prompts, baseline.answers, sources))
 
 
@@ -158,8 +162,10 @@ def tokenise_prompt(source: Source, conversation: Conversation, number: int, con
     return tokens
 
 
-def _score(trial: _Trial, baseline: list[Answer], sources: list[str | None], precision: str) -> Score:
-    """Pool a trial's answers. `baseline` and `sources` have an entry for each of them."""
+def _score(
+    trial: _Trial, prompts: list[list[int]], baseline: list[Answer], sources: list[str | None], precision: str
+) -> Score:
+    """Pool a trial's answers. `prompts`, `baseline` and `sources` have an entry for each of them."""
     assert trial.drafter is not None
     rounds = all_rounds(trial.answers)
     num_drafts = trial.block_size - trial.drafter.spec.architecture.first_draft_slot
@@ -178,6 +184,7 @@ def _score(trial: _Trial, baseline: list[Answer], sources: list[str | None], pre
         rounds=len(rounds),
         precision=precision,
         acceptance_interval=acceptance_interval(trial.answers),
+        by_context=acceptance_by_context(trial.answers, [len(prompt) for prompt in prompts]),
     )
 
 
@@ -185,4 +192,9 @@ def _score_ngram(prompts: list[list[int]], baseline: list[Answer], sources: list
     """This also holds for sampled answers: a fixed draft is accepted as often as the target samples that token."""
     answers = [replay_ngram(prompt, answer.tokens) for prompt, answer in zip(prompts, baseline, strict=True)]
     rounds = all_rounds(answers)
-    return NgramScore(sum(rounds) / len(rounds), acceptance_interval(answers), acceptance_by_source(answers, sources))
+    return NgramScore(
+        acceptance_length=sum(rounds) / len(rounds),
+        acceptance_interval=acceptance_interval(answers),
+        by_source=acceptance_by_source(answers, sources),
+        by_context=acceptance_by_context(answers, [len(prompt) for prompt in prompts]),
+    )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from draftline.engine.speculation import Speculation
-from draftline.evaluate.figures import Interval
+from draftline.evaluate.figures import ByContext, Interval
 from draftline.evaluate.local import NgramScore, Score
 from draftline.evaluate.served import Served
 
@@ -76,6 +76,7 @@ class Evaluation:
     lossless: bool | None
     by_slot: list[float] = field(default_factory=list)
     by_source: dict[str, float | None] = field(default_factory=dict)
+    by_context: ByContext = field(default_factory=dict)
     prompts: int
     drafters: list[Score]
     served: list[Served]

@@ -9,7 +9,7 @@ from draftline.report.charts import chart
 from draftline.report.run import Run
 from draftline.report.serving import caveats, commands_for
 from draftline.report.speeds import SPEED_HEADER, describe_stored_setting, speed_rows, verdicts
-from draftline.report.text import duration
+from draftline.report.text import context_label, duration
 
 _RATES = {
     "tokens_per_second": "whole run",
@@ -45,7 +45,8 @@ def render_page(run: Run) -> str:
         rates=chart(rows, _RATES, floor=0),
         by_slot=[Bar(str(slot), 100 * share, f"{share:.0%}") for slot, share in enumerate(by_slot, 1)],
         by_source=_acceptance_bars({name or "no source": group for name, group in by_source.items()}),
-        by_context=_acceptance_bars({f"up to {int(bound):,}": group for bound, group in by_context.items()}),
+        by_context=_context_bars(by_context),
+        decoded_by_context=_context_bars(run.measured_by_context),
         served=_served_section(run),
         commands=commands_for(run, run.config.target, run.folder.drafter),
         caveats=caveats(run),
@@ -70,6 +71,10 @@ def _row_of_step_zero(run: Run) -> dict[str, Any]:
     first_row = run.rows[0] if run.rows else {}
     row = {key.removeprefix("start_"): value for key, value in first_row.items() if key.startswith("start_")}
     return row | {"step": 0}
+
+
+def _context_bars(groups: dict[str, dict[str, float]]) -> list[Bar]:
+    return _acceptance_bars({context_label(bound): group for bound, group in groups.items()})
 
 
 def _acceptance_bars(groups: dict[str, dict[str, float]]) -> list[Bar]:

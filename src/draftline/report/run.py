@@ -31,6 +31,7 @@ class Run:
     measured: float | None  # the acceptance length on held-out prompts, once the run has ended
     measured_interval: Interval | None  # the first release stored neither this nor the next
     measured_ngram: float | None
+    measured_by_context: dict[str, Any]  # as result.json has it, if it does
     served: ServedFigures | None  # of the exported drafter, once `eval --engine vllm` has measured it
     served_model: ServedModel | None  # None if the target can no longer be opened
 
@@ -55,6 +56,7 @@ def read_run(folder: RunFolder) -> Run:
         measured=result.get("acceptance_length"),
         measured_interval=_read_interval(result),
         measured_ngram=result.get("ngram_acceptance_length"),
+        measured_by_context=result.get("by_context", {}),
         served=read_served(folder),
         served_model=_describe_target(config.target, config.adapter, config.trust_remote_code),
     )

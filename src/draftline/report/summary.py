@@ -3,7 +3,7 @@
 import textwrap
 
 from draftline.engine.serving import runnable
-from draftline.evaluate.figures import Interval
+from draftline.evaluate.figures import ByContext, ContextScore, Interval
 from draftline.evaluate.local import NgramScore, Score
 from draftline.evaluate.result import EngineComparison, Evaluation
 from draftline.evaluate.served import Served
@@ -11,7 +11,7 @@ from draftline.generate.task import Regeneration
 from draftline.report.run import read_run
 from draftline.report.serving import caveats, eval_command
 from draftline.report.speeds import SPEED_HEADER, describe_setting, speed_rows, verdicts
-from draftline.report.text import optional, table
+from draftline.report.text import context_label, optional, table
 from draftline.run.folder import RunFolder
 from draftline.run.result import TrainResult
 
@@ -35,7 +35,30 @@ def _qualify_acceptance(result: TrainResult) -> list[str]:
         lines = ["  Too few prompts for an interval."]
     if result.ngram_acceptance_length is not None:
         lines.append(f"  Prompt lookup (n-gram), which needs no training: {result.ngram_acceptance_length:.3f}")
+    if by_context := _describe_contexts({"Acceptance length": result.by_context}):
+        lines += ["", textwrap.indent(by_context, "  ")]
     return lines
+
+
+def _describe_contexts(columns: dict[str, ByContext]) -> str | None:
+    """A table with a row for each context length and a column for each way to draft. None if there is one length."""
+    bounds = sorted(set().union(*columns.values()), key=int)
+    if len(bounds) < 2:
+        return None
+    rows = []
+    for bound in bounds:
+        groups = [by_context.get(bound) for by_context in columns.values()]
+        num_prompts = max(group.prompts for group in groups if group)
+        rows.append([context_label(bound), f"{num_prompts:,}", *map(_context_cell, groups)])
+    return table(["Context length", "Prompts", *columns], rows)
+
+
+def _context_cell(group: ContextScore | None) -> str:
+    if group is None:
+        return "-"
+    if group.acceptance_interval is None:
+        return f"{group.acceptance_length:.3f}"
+    return f"{group.acceptance_length:.3f} ({_describe_interval(group.acceptance_interval)})"
 
 
 def _describe_interval(interval: Interval | None) -> str:
@@ -61,18 +84,30 @@ def _next_steps(folder: RunFolder) -> list[str]:
 def describe_evaluation(result: Evaluation) -> str:
     """Write a table for the drafters that were decoded in this process, and one for the servers."""
     parts = [f"Prompts: {result.prompts:,}"]
+    by_context = _describe_contexts(_context_columns(result))
     if result.engine:
-        return "\n\n".join([*parts, *_describe_engine(result.engine)])
+        return "\n\n".join([*parts, *_describe_engine(result.engine, by_context)])
     if result.drafters:
         parts.append(_describe_scores(result.drafters, result.ngram))
+    if by_context:
+        parts.append(by_context)
     if result.served:
         parts.append(_describe_served(result.served))
     return "\n\n".join(parts)
 
 
-def _describe_engine(engine: EngineComparison) -> list[str]:
+def _context_columns(result: Evaluation) -> dict[str, ByContext]:
+    columns = {f"{score.drafter}, block {score.block_size}": score.by_context for score in result.drafters}
+    if result.ngram:
+        columns["n-gram"] = result.ngram.by_context
+    return columns
+
+
+def _describe_engine(engine: EngineComparison, by_context: str | None) -> list[str]:
     """The paragraphs on our own servers. They end with what to deploy."""
     parts = [describe_setting(engine), table(SPEED_HEADER, speed_rows(engine)), _describe_acceptance(engine)]
+    if by_context:
+        parts.append(f"{by_context}\nvLLM does not count by context length, so these acceptance lengths are ours.")
     notes = [*engine.warnings, f"The servers' logs are in {engine.logs}."]
     speeds = [speed for trial in engine.trials for speed in trial.speeds]
     if any(speed.same_text not in (None, 1) for speed in speeds):

@@ -12,6 +12,11 @@ def duration(seconds: float) -> str:
     return f"{seconds / 3600:,.1f} h"
 
 
+def context_label(bound: str) -> str:
+    """Name a group of context lengths, given its key in `by_context`."""
+    return f"up to {int(bound):,}"
+
+
 def optional(value: float | None, format_spec: str) -> str:
     """Format a figure, or write a dash where there is none."""
     if value is None:

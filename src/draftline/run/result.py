@@ -1,11 +1,11 @@
 """What `draftline train` returns, and what it leaves of that in result.json."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from draftline.evaluate.figures import Interval
+from draftline.evaluate.figures import ByContext, Interval
 from draftline.run import outputs
 from draftline.run.paths import RunPaths
 from draftline.system.files import json_text
@@ -21,6 +21,7 @@ class ClosingScore:
     acceptance_interval: Interval | None = None
     ngram_acceptance_length: float | None = None
     prompts: int = 0
+    by_context: ByContext = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class TrainResult:
     acceptance_interval: Interval | None = None  # None for fewer than two prompts
     ngram_acceptance_length: float | None = None  # of prompt lookup, on the same answers
     prompts: int = 0  # that these figures were measured on
+    by_context: ByContext = field(default_factory=dict)
 
 
 def write_result(paths: RunPaths, steps: int, closing: ClosingScore) -> None:
