@@ -1,63 +1,76 @@
-"""The demo's prompts: a few kinds of question, each asked about many things."""
+"""The demo's prompts, which ask for a small Python class with two attributes.
 
-import random
+The job is narrow on purpose, so that a CPU can teach it in minutes. The answers follow a formula, most of which is not
+in the prompt, so n-gram drafting gains little. No class name or attribute name is in two of the three sets.
+"""
+
+from itertools import cycle
 from typing import NamedTuple
 
 
 class Prompt(NamedTuple):
-    kind: str
+    """One request."""
+
+    kind: str  # names its wording
     text: str
 
 
-# For each kind: the forms of its question, and the subjects that fill them.
-_KINDS = {
-    "explain": (
-        ("Explain {} in simple terms.", "What should a beginner know about {}?", "Give three facts about {}."),
-        "photosynthesis, gravity, the water cycle, inflation, vaccines, black holes, plate tectonics, democracy, "
-        "electric cars, the immune system, solar power, evolution, the printing press, coral reefs, compound interest, "
-        "machine learning, volcanoes, the Roman Empire, ocean tides, recycling, DNA, earthquakes, the internet, "
-        "honey bees, supply and demand, the seasons, sound waves, rainforests, encryption, the human heart, "
-        "glaciers, jazz, magnets, the Moon, antibiotics, chess, wind turbines, the Renaissance, deserts, sleep",
-    ),
-    "code": (
-        ("Write a Python function that {}.", "Write a JavaScript function that {}.", "Show Python code that {}."),
-        "reverses a string, checks whether a number is prime, adds up a list of numbers, finds the largest number in "
-        "a list, counts the vowels in a word, removes duplicates from a list, computes a factorial, checks whether a "
-        "word is a palindrome, sorts a list of names, merges two sorted lists, converts Celsius to Fahrenheit, counts "
-        "the words in a sentence, returns the even numbers of a list, computes the average of a list, flattens a "
-        "nested list, finds the greatest common divisor, reads a text file line by line, prints a multiplication "
-        "table, computes the area of a circle, capitalises every word, swaps two variables, checks for a leap year, "
-        "performs a binary search, returns the first ten square numbers, finds the shortest word in a list, "
-        "transposes a matrix, sums the digits of a number, converts a number to binary, rolls two dice, "
-        "checks whether two words are anagrams",
-    ),
-    "advice": (
-        ("How do I {}?", "Give me some tips on how to {}.", "List the steps to {}."),
-        "bake bread, prepare for a job interview, save money, learn a new language, grow tomatoes, train for a 5 km "
-        "run, write a cover letter, plan a weekend trip, sleep better, fix a flat bicycle tyre, study for an exam, "
-        "make a pot of tea, give a good presentation, keep a kitchen clean, take better photographs, start a small "
-        "business, look after a puppy, cook rice, read more books, organise my desk, paint a wall, learn the guitar, "
-        "make new friends, write a short story, choose a laptop, reduce stress, pack a suitcase, make pancakes, "
-        "manage my time, back up my files",
-    ),
+# Shorter than the target's default one, which would be a quarter of every document's tokens.
+SYSTEM_MESSAGE = "You write Python."
+
+_WORDINGS = {
+    "attributes": "Write a Python class {} with attributes {} and {}.",
+    "getters": "Write a Python class {} with getters for {} and {}.",
+    "stores": "Write a Python class {} that stores {} and {}.",
 }
-_SUMS = (
-    "A shelf holds {} books, and {} more are added. How many books are on it now?",
-    "A farmer has {} eggs and sells {} of them. How many are left?",
-    "A train travels {} km each hour. How far does it go in {} hours?",
-    "A ticket costs ${}. How much do {} tickets cost?",
-)
+
+# Each entry is a class's name and its two attributes.
+TRAINING_CLASSES = """
+    Book title author, Car make year, Student name grade, Invoice number total, Planet mass radius, Song artist length,
+    Dog breed age, City country population, Account owner balance, Movie director rating, Employee role salary,
+    Product label price, Rectangle width height, Flight origin destination, Sensor unit value, Task deadline priority,
+    User username email, Order item quantity, Recipe ingredients servings, Team coach score, Laptop brand memory,
+    Hotel address stars, Ticket seat fare, Message sender text, Patient doctor diagnosis, Course teacher credits,
+    Event date venue, Server host port, File path size, Photo caption resolution, Bicycle gears color,
+    Tree species diameter, Player nickname level, Game genre platform, Room floor capacity, Parcel weight recipient,
+    Loan amount interest, Stock symbol shares, Contact phone company, Article headline body, Comment content likes,
+    Project budget manager, Meeting topic agenda, Train route speed, Bird wingspan habitat, Phone model storage,
+    Shop location revenue, Coupon code discount, Payment method currency, Review reviewer verdict, Album band tracks,
+    Painting painter style, Museum curator exhibits, Garden area plants, River source depth, Mountain elevation region,
+    Island coastline climate, Bridge span material, Engine power fuel, Battery voltage charge, Camera lens zoom,
+    Printer ink pages, Router network channel, Session token expiry, Request url headers, Response status payload,
+    Node key parent, Edge start end, Circle center circumference, Triangle base angle, Matrix rows columns,
+    Card suit rank, Monster health damage, Weapon strength durability, Quest goal reward, Pizza crust toppings,
+    Coffee roast flavor, Wine grape vintage, Cake layers frosting, Shirt fabric sleeve, Shoe heel sole,
+    Chair legs cushion, Lamp bulb brightness, Clock hour minute, Calendar month day, Note subject tags,
+    Folder files permissions, Database engine tables, Query filters limit, Job command schedule, Worker queue state,
+    Alert severity reason, Report summary findings, Survey questions responses, Exam marks duration,
+    School principal district, Library shelves members, Hospital beds wards, Pharmacy medicines license,
+    Farm crops acres, Horse rider stable, Cat fur temperament, Fish fins tank, Flower petals scent,
+    Forest trees wildlife, Weather temperature humidity, Storm wind pressure, Star luminosity distance,
+    Atom protons neutrons, Molecule formula bonds, Ship captain cargo, Truck load mileage, Bus driver stops,
+    Airport terminals runways, Passport holder nationality, Visa applicant category, Contract parties terms,
+    Policy premium coverage, Customer history loyalty, Supplier catalog reliability, Warehouse inventory zone,
+    Restaurant cuisine chef, Menu dishes drinks, Podcast episodes listeners, Newsletter editor subscribers,
+    Website domain visitors, Repository branch commits, Package version dependencies
+"""
+VALIDATION_CLASSES = """
+    Guitar strings tuning, Volcano crater eruptions, Tenant lease rent, Robot joints firmware, Poem stanzas rhyme,
+    Auction bid seller, Tent poles canopy, Election candidates turnout
+"""
+TEST_CLASSES = """
+    Satellite orbit altitude, Vaccine dose manufacturer, Elevator direction occupants, Lighthouse keeper beam,
+    Donation donor purpose, Workout exercise repetitions, Telescope aperture mount, Castle towers ruler,
+    Keyboard layout switches, Glacier thickness velocity, Mortgage lender deposit, Violin maker bow,
+    Beehive queen honey, Puzzle pieces difficulty, Tournament rounds winner, Thermostat mode target,
+    Backpack pockets volume, Lecture speaker slides, Candle wax wick, Drone pilot range, Fossil era site
+"""
 
 
-def make_prompts(count: int) -> list[Prompt]:
-    """`count` prompts, the same every time. Sums make up the number."""
+def make_prompts(classes: str) -> list[Prompt]:
+    """A prompt for each entry of `classes`. The wordings take turns."""
     prompts = []
-    for kind, (forms, subjects) in _KINDS.items():
-        for subject in subjects.split(", "):
-            prompts += [Prompt(kind, form.format(subject)) for form in forms]
-    generator = random.Random(0)
-    while len(prompts) < count:
-        form = generator.choice(_SUMS)
-        prompts.append(Prompt("sums", form.format(generator.randint(12, 90), generator.randint(2, 11))))
-    generator.shuffle(prompts)
-    return prompts[:count]
+    for entry, kind in zip(classes.split(","), cycle(_WORDINGS)):
+        text = _WORDINGS[kind].format(*entry.split())
+        prompts.append(Prompt(kind, text))
+    return prompts
