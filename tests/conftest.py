@@ -22,7 +22,22 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
-SLOW_FILES = {"test_ranks.py", "test_recipes.py", "test_train.py", "test_step.py", "test_compiling.py"}
+# Those that take over 15 s.
+SLOW_FILES = {
+    "test_compiling.py",
+    "test_decode.py",
+    "test_engines.py",
+    "test_features.py",
+    "test_head.py",
+    "test_loss_curves.py",
+    "test_plan.py",
+    "test_prepare.py",
+    "test_ranks.py",
+    "test_recipes.py",
+    "test_step.py",
+    "test_torchrun.py",
+    "test_train.py",
+}
 
 
 def pytest_collection_modifyitems(items):

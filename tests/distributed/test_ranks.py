@@ -66,11 +66,11 @@ def assert_speeds_are_possible(folder):
         assert row["tokens_per_second"] <= row["drafter_tokens_per_second"] < 1e6 * row["tokens_per_second"], row
 
 
-def wait_for(condition, seconds=240):
+def wait_for(condition, seconds=240, interval=0.005):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.001)
+        time.sleep(interval)
 
 
 class Running:
@@ -159,7 +159,7 @@ def test_kills_lose_nothing(undisturbed, start):
             running.folder / "checkpoints",
         )
         if rank == 1:  # in the middle of saving
-            wait_for(lambda: any(checkpoints.glob("step-*.partial")))  # noqa: B023
+            wait_for(lambda: any(checkpoints.glob("step-*.partial")), interval=0.001)  # noqa: B023
         os.kill(victim, signal.SIGKILL)
         status, errors = running.finish(30)
         assert status not in (0, 2) and "Traceback" not in errors, errors

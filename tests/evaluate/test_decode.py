@@ -1,3 +1,4 @@
+import functools
 import json
 import random
 import re
@@ -13,7 +14,7 @@ from draftline.config import EvalConfig, TargetOptions
 from draftline.drafter.arch.dflash import DFlash
 from draftline.drafter.arch.dflash2 import DFlash2
 from draftline.errors import InputError
-from draftline.evaluate.decode import Answer, Sampler, decode
+from draftline.evaluate.decode import Answer, Proposer, Sampler, decode
 from draftline.evaluate.figures import Interval
 from draftline.formats import zlab
 from draftline.report.summary import describe_evaluation
@@ -59,9 +60,49 @@ def test_verification_gives_the_targets_distribution_in_every_slot():
     assert distance(counts[0], dict(enumerate((draft_logits[0] / 0.7).softmax(0).tolist()))) > 0.2
 
 
+@pytest.fixture
+def remembered_passes(monkeypatch):
+    """Compute each distinct forward pass once. Thousands of short answers from one drafter need only a few dozen."""
+
+    @functools.cache
+    def read_after(model, taps, calls):
+        reader = Reader(model, taps)
+        for call in calls:
+            if call[0] == "forget":
+                reader.forget(call[1])
+            else:
+                result = reader.read(list(call[1]), call[2])
+        return result
+
+    class RememberingReader:
+        def __init__(self, model, taps):
+            self.replay = functools.partial(read_after, model, taps)
+            self.calls = []
+
+        def read(self, tokens, num_logits):
+            self.calls.append(("read", tuple(tokens), num_logits))
+            return self.replay(tuple(self.calls))
+
+        def forget(self, count):
+            self.calls.append(("forget", count))
+
+    compute_block = Proposer.block
+    blocks = {}
+
+    def block(proposer, anchor_token, size):
+        context = [tensor.numpy().tobytes() for layer in proposer.context for tensor in layer]
+        key = (anchor_token, size, proposer.length, *context)
+        if key not in blocks:
+            blocks[key] = compute_block(proposer, anchor_token, size)
+        return blocks[key]
+
+    monkeypatch.setattr("draftline.evaluate.decode.Reader", RememberingReader)
+    monkeypatch.setattr(Proposer, "block", block)
+
+
 @pytest.mark.parametrize("architecture", [DFlash(), DFlash2(2, 8, 4, 2)])
 @torch.no_grad()
-def test_sampled_answers_follow_the_target(tmp_path, architecture):
+def test_sampled_answers_follow_the_target(tmp_path, architecture, remembered_passes):
     shape = {"vocab_size": 3, "pad_token_id": None, "eos_token_id": None, "initializer_range": 0.15}
     model = AutoModelForCausalLM.from_pretrained(tiny.save_target(tmp_path, "qwen3", num_hidden_layers=2, **shape))
     drafter, prompt = (

@@ -65,7 +65,7 @@ def test_batched_answers_to_every_turn_are_the_targets_greedy_ones(targets, tmp_
             assert row["messages"][turn]["token_ids"] == greedy(model, prompt, 4, source.stop_tokens)
 
 
-def test_a_worker_for_each_device_writes_the_same_file(config, tmp_path, monkeypatch):
+def test_a_worker_for_each_device_writes_the_same_file(config, tmp_path, monkeypatch, warm_children):
     alone = regenerate(config).out.read_bytes()
     monkeypatch.setattr(local, "worker_environments", lambda device: [{"OMP_NUM_THREADS": "1"}] * 2)
     monkeypatch.setattr(local, "load_model", lambda *arguments: pytest.fail("loaded in the parent"))

@@ -234,7 +234,7 @@ def test_a_signal_stops_the_job_and_its_engine(config, vllm, server, number):
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
 
-def test_a_killed_job_leaves_no_engine_and_the_built_in_writer_can_finish_it(config, vllm, server):
+def test_a_killed_job_leaves_no_engine_and_the_built_in_writer_can_finish_it(config, vllm, server, warm_children):
     behaving(server, lambda handler, question: question == "p2" and handler.stall())
     arguments = ["--target", config.target, "--data", *config.data, "--out", config.out, "--max-new-tokens", "9"]
     arguments += ["--engine", "vllm", "--vllm", config.vllm, "--device", "cpu"]
