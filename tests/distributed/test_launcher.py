@@ -2,6 +2,8 @@
 
 import json
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -63,3 +65,15 @@ def test_the_rank_that_did_not_arrive_is_blamed_rather_than_the_first_that_still
     monkeypatch.setattr(launcher, "_SECONDS_OF_GRACE", 0.1)
     with pytest.raises(RunError, match=r"^drafter rank 2 stalled"):
         run(tmp_path, ["train", "miss rank 2", "train"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ties a child to its parent")
+def test_a_child_that_watches_nothing_is_killed_with_its_parent(tmp_path):
+    """The child holds the parent's standard output, so reading that ends only when both have gone."""
+    code = """if True:
+        import os, pathlib, sys
+        from draftline.system.processes import start_child
+        start_child(["sleep", "30"], os.environ, pathlib.Path(sys.argv[1]), pass_fds=[os.dup(1)])
+        os._exit(0)
+    """
+    subprocess.run([sys.executable, "-c", code, tmp_path / "log"], stdout=subprocess.PIPE, timeout=20, check=True)
