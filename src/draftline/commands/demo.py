@@ -31,7 +31,7 @@ _TOKEN_BUDGET = 200  # two documents; on a CPU, many small steps teach more than
 _ANCHORS = 64
 _LAYERS = 1
 _BLOCK_SIZE = 8
-_LEARNING_RATE = 3e-3
+_LEARNING_RATE = 6e-3
 
 
 def demo(config: DemoConfig) -> TrainResult | None:

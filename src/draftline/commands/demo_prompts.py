@@ -16,7 +16,7 @@ class Prompt(NamedTuple):
 
 
 # Shorter than the target's default one, which would be a quarter of every document's tokens.
-SYSTEM_MESSAGE = "You write Python."
+SYSTEM_MESSAGE = "Reply with code only."
 
 _WORDINGS = {
     "attributes": "Write a Python class {} with attributes {} and {}.",
