@@ -22,7 +22,7 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
-# Those that take over 15 s.
+# Those that take about 15 s or more.
 SLOW_FILES = {
     "test_compiling.py",
     "test_decode.py",
