@@ -11,7 +11,21 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from draftline.kernels import adamw, backend, delta, gates, linear, norm, rope, rows, softmax, span_attention, swiglu
+from draftline.kernels import (
+    adamw,
+    backend,
+    delta,
+    gates,
+    grouped_matmul,
+    linear,
+    norm,
+    rope,
+    routing,
+    rows,
+    softmax,
+    span_attention,
+    swiglu,
+)
 from draftline.kernels.block_attention import Spans
 from draftline.kernels.convolution import convolve, convolve_backward
 
@@ -50,6 +64,19 @@ def call_all(fp8):
     attend(zeros(16, 32, 128).requires_grad_(), *zeros(2, 32, 8, 128)).sum().backward()
 
 
+def call_experts(fp8):
+    """At the sizes of Qwen3-30B-A3B, with a shared expert too."""
+    hidden = zeros(16, 2048)
+    routing.choose_experts(zeros(16, 128), 8, renormalise=True)
+    indices = zeros(16, 8, dtype=torch.int32)
+    routed = routing.group_by_expert(routing.Choices(indices, indices.float(), indices, indices[0]))
+    gate_up = rows.empty_rows(zeros(1536), 2048, fp8)
+    down = rows.empty_rows(zeros(2048), 768, fp8)
+    activated = grouped_matmul.grouped_gate_up(rows.empty_rows(hidden, 2048, fp8), gate_up, 768, routed, hidden.dtype)
+    outputs = grouped_matmul.grouped_down(rows.empty_rows(activated, 768, fp8), down, 2048, routed, hidden.dtype)
+    routing.combine(outputs, routed, hidden, zeros(16, 1))
+
+
 def pretend_to_have(capability):
     """From now on, a launch only compiles for that GPU, checks that the kernel fits, and prints its name."""
     target = GPUTarget("cuda", capability, 32)
@@ -67,6 +94,7 @@ def pretend_to_have(capability):
     triton.JITFunction.run = compile_only
     span_attention._shared_memory = lambda device: room
     span_attention._tilings.cache_clear()
+    grouped_matmul._describe_gpu = lambda device: grouped_matmul._Gpu(132, room)
     backend.DEVICES.add("cpu")
 
 
@@ -93,6 +121,7 @@ def main(arguments):
         capability = int(arguments[0])
         pretend_to_have(capability)
         call_all(fp8=capability >= 89)
+        call_experts(fp8=capability >= 89)
         return
     skip_code_generation()
     for argument in arguments:
