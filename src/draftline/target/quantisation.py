@@ -11,7 +11,7 @@ An FP8 matrix [out, in] stands for `values * scale`, whatever the scale is calle
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -88,9 +88,9 @@ class Scale(NamedTuple):
     grid: tuple[int, ...]  # their shape, with as many dimensions as the weight or with none
     block: tuple[int, ...] | None = None  # the rows and columns that each one covers. None if `grid` broadcasts.
 
-    def apply(self, values: Tensor) -> Tensor:
+    def apply(self, values: Tensor, read: Callable[[StoredTensor], Tensor] = StoredTensor.read) -> Tensor:
         """The weight that `values` [..., out, in] stand for, in fp32."""
-        scales = self.stored.read().to(values.device)
+        scales = read(self.stored).to(values.device)
         if self.stored.dtype in _EXPONENT_DTYPES:
             scales = torch.exp2(scales.view(torch.uint8).float() - 127)
         scales = scales.float().reshape(self.grid)

@@ -2,9 +2,11 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -15,6 +17,9 @@ from draftline.target.quantisation import find_scale
 from draftline.target.shards import DECODER_PREFIXES, StoredTensor
 from draftline.target.skeleton import KeyMapping, find_final_norm, skeleton
 from draftline.target.source import Source
+
+# transformers stacks all of a layer's experts in two parameters. Most checkpoints store these parts of each one apart.
+_EXPERT_PARTS = {"experts.gate_up_proj": ("gate_proj", "up_proj"), "experts.down_proj": ("down_proj",)}
 
 
 class SharedWeights(NamedTuple):
@@ -52,14 +57,28 @@ class Weights:
             return None
         return self.tensors[key]
 
+    def expected_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each tensor that the checkpoint must hold, by the name that `find` takes."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for name, parameter in self.model.state_dict().items():
+            if parts := self._list_expert_parts(name):
+                num_experts, num_rows, num_columns = parameter.shape
+                shapes |= dict.fromkeys(parts, (num_experts * num_rows // len(parts), num_columns))
+            else:
+                shapes[name] = tuple(parameter.shape)
+        return shapes
+
     def read(self, name: str, device: torch.device, dtype: torch.dtype) -> Tensor:
         """The parameter `name`, dequantised if it is stored in FP8, and with the adapter merged in."""
-        key = self._find_key(name)
-        if key is None:
-            raise InputError(f"The target {self.source.name} has no weight {name}. Check that its download is whole.")
-        return self.read_key(key, device).to(dtype)
+        if parts := self._list_expert_parts(name):
+            stacked = torch.empty_like(self.model.get_parameter(name), device=device, dtype=dtype)
+            self._read_parts(parts, stacked.flatten(0, 1))
+            return stacked
+        return self.read_key(self._require_key(name), device).to(dtype)
 
-    def read_key(self, key: str, device: torch.device) -> Tensor:
+    def read_key(
+        self, key: str, device: torch.device, read: Callable[[StoredTensor], Tensor] = StoredTensor.read
+    ) -> Tensor:
         """What `read` gives for a key of `tensors`, before it is rounded to another dtype."""
         change = self.changes.get(key, lora.Change())
         if change.replacement is not None:
@@ -67,9 +86,9 @@ class Weights:
         else:
             stored = self.tensors[key]
             scale = find_scale(stored, self.tensors, self.source.quantisation_config)
-            values = stored.read().to(device)
+            values = read(stored).to(device)
             if scale is not None:
-                values = scale.apply(values)
+                values = scale.apply(values, read)
         if change.update is not None:
             values = change.update.add_to(values)
         return values
@@ -89,6 +108,37 @@ class Weights:
         if head_name != embedding_name:
             head = self.read(head_name, host, dtype)
         return SharedWeights(embedding, head, self._final_norm(host, dtype), _logit_transform(self.source.text))
+
+    def _list_expert_parts(self, name: str) -> list[str]:
+        """The matrices that make up the parameter `name`, in the order of its rows, if it is not stored whole."""
+        projections = _EXPERT_PARTS.get(".".join(name.split(".")[-2:]))
+        if projections is None or self._find_key(name) is not None:
+            return []
+        module, _, _ = name.rpartition(".")
+        experts = range(len(self.model.get_parameter(name)))
+        return [f"{module}.{expert}.{projection}.weight" for expert in experts for projection in projections]
+
+    def _read_parts(self, names: list[str], out: Tensor) -> None:
+        """Fill `out` with these matrices, one below the other.
+
+        Their shards stay open meanwhile. Opening one parses its header, and that for each expert would take minutes.
+        """
+        with ExitStack() as stack:
+            files = {}
+
+            def read(stored: StoredTensor) -> Tensor:
+                if stored.shard not in files:
+                    files[stored.shard] = stack.enter_context(safe_open(stored.shard, "pt"))
+                return files[stored.shard].get_tensor(stored.key)
+
+            for name, rows in zip(names, out.chunk(len(names)), strict=True):
+                rows.copy_(self.read_key(self._require_key(name), out.device, read))
+
+    def _require_key(self, name: str) -> str:
+        key = self._find_key(name)
+        if key is None:
+            raise InputError(f"The target {self.source.name} has no weight {name}. Check that its download is whole.")
+        return key
 
     def _weight_name(self, module: nn.Module) -> str:
         return f"{self._module_names[module]}.weight"

@@ -10,6 +10,9 @@ from draftline.kernels.backend import power_of_two
 from draftline.kernels.rows import FP8_ALIGNMENT
 
 _LAYER_TYPES = {"full_attention", "linear_attention"}
+_FP8_WIDTHS = ("hidden_size", "intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size")
+_EXPERT_WIDTHS = ("hidden_size", "moe_intermediate_size")
+_EXPERT_ALIGNMENT = 16  # the grouped matmuls load rows that start at multiples of 16 bytes
 _STATIC_ROPE_TYPES = ("default", "linear", "llama3", "yarn")  # whose frequencies do not depend on the length
 
 # Keys by which other families change the function, each with the value that changes nothing.
@@ -35,10 +38,17 @@ class Family(NamedTuple):
     reads_sliding_window: bool = False
     reads_partial_rotary: bool = False
 
+    def layer_window(self, attention: Any, config: Any) -> int | None:
+        """The sliding window of the transformers module `attention`. Mistral keeps it only in the config."""
+        if not self.reads_sliding_window:
+            return None
+        return getattr(attention, "sliding_window", config.sliding_window)
+
     def ignored_settings(self, config: Any) -> dict[str, Any]:
         """The keys of `config` that ask for another function than this family's model computes."""
         ignored = {}
-        softmax_scales = {"attention_multiplier": config.head_dim**-0.5, "query_pre_attn_scalar": config.head_dim}
+        head_dim = _head_dim(config)
+        softmax_scales = {"attention_multiplier": head_dim**-0.5, "query_pre_attn_scalar": head_dim}
         for key, neutral in (_FOREIGN_KEYS | softmax_scales).items():
             value = getattr(config, key, None)
             if value not in (None, neutral):
@@ -60,6 +70,10 @@ FAMILIES = {
 }
 
 
+def _head_dim(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
 def _has_sliding_window(config: Any) -> bool:
     """Whether a config asks for a window that some document could exceed."""
     window = getattr(config, "sliding_window", None)
@@ -70,15 +84,19 @@ def _has_sliding_window(config: Any) -> bool:
 
 def has_fast_path(config: Any) -> bool:
     """Whether the fused layers compute all that transformers does for this language model's config."""
-    if config.model_type not in FAMILIES:
+    family = FAMILIES.get(config.model_type)
+    if family is None:
         return False
-    has_bias = getattr(config, "attention_bias", False) or getattr(config, "mlp_bias", False)
+    if hasattr(config, "moe_intermediate_size") and not _are_multiples(config, _EXPERT_WIDTHS, _EXPERT_ALIGNMENT):
+        return False
+    head_dim = _head_dim(config)
     layer_types = set(getattr(config, "layer_types", None) or ())
     return (
         config.hidden_act == "silu"
-        and config.head_dim == power_of_two(config.head_dim)
-        and config.head_dim >= 16
-        and not has_bias
+        and head_dim == power_of_two(head_dim)
+        and head_dim >= 16
+        and not getattr(config, "attention_bias", False)
+        and not getattr(config, "mlp_bias", False)
         and layer_types <= _LAYER_TYPES
         and config.rope_parameters.get("rope_type", "default") in _STATIC_ROPE_TYPES
     )
@@ -86,4 +104,9 @@ def has_fast_path(config: Any) -> bool:
 
 def has_fp8_widths(config: Any) -> bool:
     """Whether the model's matrices have widths that FP8 matmuls accept."""
-    return config.hidden_size % FP8_ALIGNMENT == 0 and config.intermediate_size % FP8_ALIGNMENT == 0
+    return _are_multiples(config, _FP8_WIDTHS, FP8_ALIGNMENT)
+
+
+def _are_multiples(config: Any, widths: tuple[str, ...], alignment: int) -> bool:
+    """Whether `alignment` divides those of the `widths` that this config has."""
+    return all(getattr(config, name, 0) % alignment == 0 for name in widths)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -53,7 +54,8 @@ class FastTarget:
     def pack(self, positions: Tensor, bounds: Bounds | None) -> Packing:
         """What all layers share for the rows at `positions` [rows]."""
         rotation = Rotation.at(positions, self.frequencies, self.rotation_scale)
-        return Packing(positions, rotation, causal_attention(positions, bounds), bounds)
+        attention = cache(partial(causal_attention, positions, bounds))  # layers with equal windows share one
+        return Packing(positions, rotation, attention, bounds)
 
     def _wants_graph(self, out: Tensor) -> bool:
         """Whether launches would take longer than the work, and the layers can be captured."""

@@ -7,6 +7,7 @@ from torch import Tensor
 from draftline.kernels.norm import add_norm
 from draftline.target.fast.attention import Attention
 from draftline.target.fast.delta_net import GatedDeltaNet
+from draftline.target.fast.experts import Experts
 from draftline.target.fast.families import FAMILIES
 from draftline.target.fast.mlp import DenseMlp
 from draftline.target.fast.parts import FeedForward, LayerSettings, Mixer, Packing, norm_weight
@@ -21,7 +22,8 @@ class FusedLayer:
 
     def __init__(self, module: Any, config: Any, fp8: bool) -> None:
         """Take the weights of the transformers layer `module`. `config` is the language model's."""
-        settings = LayerSettings(fp8, config.rms_norm_eps, FAMILIES[config.model_type].norm_offset)
+        family = FAMILIES[config.model_type]
+        settings = LayerSettings(fp8, config.rms_norm_eps, family.norm_offset)
         self.fp8 = fp8
         self.eps = settings.eps
         self.input_norm = norm_weight(module.input_layernorm, settings)
@@ -30,8 +32,14 @@ class FusedLayer:
         if hasattr(module, "linear_attn"):
             self.mixer = GatedDeltaNet(module.linear_attn, self.input_norm, settings)
         else:
-            self.mixer = Attention(module.self_attn, config.num_attention_heads, settings)
-        self.feed_forward: FeedForward = DenseMlp(module.mlp, settings)
+            window = family.layer_window(module.self_attn, config)
+            self.mixer = Attention(module.self_attn, config.num_attention_heads, window, settings)
+        self.has_experts = hasattr(module.mlp, "experts")
+        self.feed_forward: FeedForward
+        if self.has_experts:
+            self.feed_forward = Experts(module.mlp, settings)
+        else:
+            self.feed_forward = DenseMlp(module.mlp, settings)
 
     def __call__(
         self, hidden: Tensor, update: Tensor | None, packing: Packing, tap: Tensor | None
@@ -42,6 +50,6 @@ class FusedLayer:
         """
         hidden, normed = add_norm(hidden, update, self.input_norm, self.eps, self.fp8, out=tap)
         mixed = self.mixer(hidden, normed, packing)
-        hidden, normed = add_norm(hidden, mixed, self.feed_forward_norm, self.eps, self.fp8)
+        hidden, normed = add_norm(hidden, mixed, self.feed_forward_norm, self.eps, self.feed_forward.fp8)
         del mixed  # memory peaks in the feed-forward part
         return hidden, self.feed_forward(normed, hidden.dtype)

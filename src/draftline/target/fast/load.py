@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from draftline.target.audit import check_config, check_tensors_fit
+from draftline.target import audit
 from draftline.target.fast.features import FastTarget
 from draftline.target.fast.layers import FusedLayer
-from draftline.target.fast.preflight import check_chain, check_layers, fp8_tolerances
+from draftline.target.fast.preflight import check_chain, check_layers, drift_tolerances
 from draftline.target.hf.reference import run_streamed
 from draftline.target.preflight import check_features, check_logits, log_loss
 from draftline.target.request import LoadRequest
@@ -15,16 +15,36 @@ from draftline.target.weights import Weights
 
 def check(source: Source) -> None:
     """Refuse a checkpoint that holds anything which the fused layers would leave out."""
-    check_config(source)
-    check_tensors_fit(Weights(source))
+    audit.check_config(source)
+    _check_tensors_fit(Weights(source))
+
+
+def _check_tensors_fit(weights: Weights) -> None:
+    """Refuse unless the stored tensors are the model's parameters, one for one. Reads only headers."""
+    source = weights.source
+    unclaimed = {tensor.key for tensor in audit.list_parameters(source, audit.find_scales(source))}
+    embedding_name, head_name = weights.shared_names()
+    missing = []
+    mismatched = []
+    for name, shape in weights.expected_shapes().items():
+        stored = weights.find(name)
+        if stored is not None:
+            unclaimed.discard(stored.key)
+            if stored.shape != shape:
+                mismatched.append(stored.key)
+        elif not (name == "lm_head.weight" and head_name == embedding_name):
+            missing.append(name)
+    audit.refuse_unexpected(source, unclaimed)
+    audit.refuse_missing(source, missing)
+    audit.refuse_mismatched(source, mismatched)
 
 
 def load(request: LoadRequest) -> FastTarget:
     """The fused layers up to the last tap, once they have passed the preflight."""
     source = request.source
-    check_config(source)
+    audit.check_config(source)
     weights = Weights(source)
-    check_tensors_fit(weights)
+    _check_tensors_fit(weights)
     shared_weights = weights.read_shared(request.dtype)
     fp8 = request.precision == "fp8"
     layers: list[FusedLayer] = []
@@ -40,10 +60,11 @@ def load(request: LoadRequest) -> FastTarget:
         log_loss(request.probe, reference)
     check_logits(shared_weights, reference)
     layer_errors = check_layers(target, request.probe, reference, request.precision)
+    has_experts = any(layer.has_experts for layer in layers)
     tolerances = None
-    if fp8:
-        tolerances = fp8_tolerances(target, layer_errors)
+    if fp8 or has_experts:
+        tolerances = drift_tolerances(target, layer_errors)
     check_features(target.write_features, request, reference, tolerances)
-    if request.precision != "fp32":  # in which the comparison with transformers is sharp enough
+    if request.precision != "fp32" or has_experts:  # otherwise the comparison with transformers is sharp enough
         check_chain(target, request.probe)
     return target

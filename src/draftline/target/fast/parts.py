@@ -4,6 +4,7 @@ Each part is built from the transformers module that it replaces, and keeps noth
 forward only, and work on the rows of packed documents.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 import torch
@@ -20,7 +21,7 @@ class Packing(NamedTuple):
 
     positions: Tensor  # [rows], from 0 in each document
     rotation: Rotation
-    attend: Attend
+    attention: Callable[[int | None], Attend]  # for a layer's sliding window, or for None
     bounds: Bounds | None  # None in a CUDA graph, where only `positions` changes from batch to batch
 
 
@@ -44,6 +45,7 @@ class Mixer(Protocol):
 class FeedForward(Protocol):
     """The part of a layer that treats each token alone."""
 
+    fp8: bool  # whether it takes its rows quantised
     num_active_weights: int  # those that one token is multiplied by
 
     def __call__(self, normed: Rows, dtype: torch.dtype) -> Tensor:

@@ -3,6 +3,9 @@
 A deep model can magnify FP8's rounding until its last tap is 80% off while each layer is only 7% off, and a fault could
 hide in that. So the proof has two halves that rounding does not blur: each fused layer alone equals the plain one, and
 the features are exactly what those layers give in a chain.
+
+Experts need the same proof in any precision. Where two experts are almost equally likely, rounding decides which one a
+token gets, and either choice is right. That token's row then differs by far more than rounding would explain.
 """
 
 from dataclasses import replace
@@ -19,6 +22,7 @@ from draftline.target.hf.reference import Reference
 from draftline.target.preflight import relative_error, rounding_tolerance
 
 _LAYER_TOLERANCE = {"fp32": 2e-3, "bf16": 0.15, "fp8": 0.35}  # relative error of what a layer adds to a row
+_SHARE_ROUTED_ALIKE = 0.25  # of the rows, at least. With hundreds of experts and FP8, most can have one changed.
 _CHAIN_TOLERANCE = 0.03  # both sides run the same kernels on the same shapes
 _MAX_DRIFT = 1.0  # beyond this, zeros would be nearer to the true features
 
@@ -43,17 +47,20 @@ def check_layers(target: FastTarget, batch: Batch, reference: Reference, precisi
         else:  # later layers get their input as two terms, and halving is exact
             hidden, update = layer(given / 2, given / 2, packing, None)
         wanted = reference.outputs[:, number]
-        error = relative_error(hidden.float() + update - given, wanted.float() - given).median().item()
+        row_errors = relative_error(hidden.float() + update - given, wanted.float() - given)
+        errors.append(row_errors.median().item())
+        error = errors[-1]
+        if layer.has_experts:
+            error = row_errors.quantile(_SHARE_ROUTED_ALIKE).item()
         if not error <= _LAYER_TOLERANCE[precision]:
             raise PreflightError("each fused layer equals the plain one", f"layer {number} differs by {error:.1%}")
-        errors.append(error)
         given = wanted.contiguous()
     return errors
 
 
-def fp8_tolerances(target: FastTarget, layer_errors: list[float]) -> list[float]:
-    """The error that each tap may have in FP8: that of bf16, plus those measured in all the layers up to it."""
-    base = rounding_tolerance(target.embedding.dtype)
+def drift_tolerances(target: FastTarget, layer_errors: list[float]) -> list[float]:
+    """The error that each tap may have in FP8 or with experts: that of bf16, plus those of all the layers up to it."""
+    base = rounding_tolerance(torch.bfloat16)
     return [min(base + sum(layer_errors[: tap + 1]), _MAX_DRIFT) for tap in target.taps]
 
 
