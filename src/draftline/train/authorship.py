@@ -36,7 +36,7 @@ def warn_if_foreign(loss: TargetLoss, source: Source, documents: Documents, devi
         return
     log.warning(
         f"The target does not seem to have written these answers: its loss on them is {loss.mean:.2f}, and on its own "
-        f"greedy ones it would be under {_MAX_OWN_LOSS}. Unless it sampled them, a new run with one of these gives a "
+        f"greedy ones it is usually under {_MAX_OWN_LOSS}. Unless it sampled them, a new run with one of these gives a "
         "better drafter:\n"
         f"  --regenerate is best, and first writes {_describe_regenerating(source, documents, device)}.\n"
         "  --answers foreign gives part of that gain and writes nothing, but a step takes about 10 to 20% longer."
