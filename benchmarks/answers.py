@@ -129,7 +129,7 @@ class Benchmark:
         options = self.options
         target = str(self.source.shards[0].parent)
         # With a fixed cache, the share only sets how much must be free at the start.
-        shared: dict[str, Any] = {"kv_cache_memory_bytes": self.cache_bytes, "gpu_memory_utilization": 0.3}
+        shared: dict[str, Any] = {"kv_cache_memory_bytes": self.cache_bytes, "gpu_memory_utilization": 0.05}
         if self.model.has_recurrent_layers:
             shared.update(max_num_seqs=self.max_sequences(1), gdn_prefill_backend="triton")
         if options.random_27b:

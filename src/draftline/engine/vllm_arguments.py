@@ -151,6 +151,12 @@ def divide_gpus(names: Sequence[str], tensor_parallel: int) -> list[list[str] | 
     return [list(names[start : start + tensor_parallel]) for start in starts]
 
 
+def sets_memory(engine_arguments: list[str]) -> bool:
+    """Whether the user's --engine-args say how much of a GPU a copy takes."""
+    flags = {argument.partition("=")[0].replace("_", "-") for argument in engine_arguments}
+    return not flags.isdisjoint({"--gpu-memory-utilization", "--kv-cache-memory-bytes", "--num-gpu-blocks-override"})
+
+
 def given_max_sequences(engine_arguments: list[str]) -> int | None:
     """The --max-num-seqs among the user's --engine-args. A bad value is left for vLLM to refuse."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)

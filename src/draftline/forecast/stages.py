@@ -9,6 +9,7 @@ from draftline.engine.vllm_process import find_vllm
 from draftline.forecast.estimate import Cluster, Estimate
 from draftline.forecast.result import AnswersForecast, StageForecast, Stages, rounded
 from draftline.generate.cost import AnswerWork, builtin_seconds, vllm_seconds
+from draftline.generate.sharing import share_gpus
 
 
 def forecast_stages(
@@ -57,8 +58,10 @@ def _vllm_seconds(config: TrainConfig, model: ServedModel, cluster: Cluster, wor
     tensor_parallel = gpus_per_copy(model, cluster.device, precision, num_gpus, config.tensor_parallel)
     if cache_room(model, cluster.device, precision, tensor_parallel) <= 0:
         return math.inf
-    max_num_seqs = given_max_sequences(config.engine_arguments())
-    return vllm_seconds(work, model, cluster.device, precision, num_gpus, tensor_parallel, max_num_seqs)
+    setting = (work, model, cluster.device, precision, num_gpus)
+    if tensor_parallel == 1 and (sharing := share_gpus(*setting, config.engine_arguments())):
+        return vllm_seconds(*setting, tensor_parallel, sharing.max_sequences, sharing.copies_per_gpu)
+    return vllm_seconds(*setting, tensor_parallel, given_max_sequences(config.engine_arguments()))
 
 
 def _choose_writer(config: TrainConfig, model: ServedModel, on_gpu: bool) -> str:

@@ -31,6 +31,11 @@ class AnswerWork(NamedTuple):
     answer_tokens: float  # on average
     longest_answer: int = 0  # the last sequences run on nearly alone, up to this length
 
+    @property
+    def mean_context(self) -> float:
+        """The tokens that a sequence holds in a typical step."""
+        return self.prompt_tokens + self.answer_tokens / 2
+
 
 class _Overheads(NamedTuple):
     """What a decoder pays beyond the arithmetic."""
@@ -76,6 +81,11 @@ class DecodingCost:
 
     def step_seconds(self, num_sequences: float, context: float, tokens_per_sequence: int = 1) -> float:
         """One step of `num_sequences` that hold `context` tokens on average. Verifying takes several tokens each."""
+        on_device = self.device_seconds(num_sequences, context, tokens_per_sequence)
+        return max(on_device, self.host_seconds(num_sequences))
+
+    def device_seconds(self, num_sequences: float, context: float, tokens_per_sequence: int = 1) -> float:
+        """What the GPU spends on such a step."""
         model = self.model
         overheads = self.overheads
         state_bytes = model.state_bytes_per_sequence
@@ -93,7 +103,7 @@ class DecodingCost:
         )
         if self.tensor_parallel > 1:
             on_device += 2 * model.num_layers * _ALL_REDUCE_SECONDS
-        return max(on_device, self.host_seconds(num_sequences))
+        return on_device
 
     def host_seconds(self, num_sequences: float) -> float:
         """What the CPU spends on a step: launching each layer's kernels, and keeping track of each sequence."""
@@ -106,7 +116,7 @@ class DecodingCost:
 
     def answer_seconds(self, work: AnswerWork, max_sequences: int) -> float:
         """All of `work`, with `max_sequences` at a time."""
-        context = work.prompt_tokens + work.answer_tokens / 2
+        context = work.mean_context
         num_full_batches, num_left = divmod(work.num_answers, max_sequences)
         seconds_per_token = num_full_batches * self.step_seconds(max_sequences, context)
         if num_left:
@@ -170,10 +180,11 @@ def vllm_seconds(
     num_gpus: int = 1,
     tensor_parallel: int | None = None,
     max_num_seqs: int | None = None,
+    copies_per_gpu: int = 1,
 ) -> float:
     """The wall time of `work` in copies of vLLM on all GPUs, without their start-up."""
     tensor_parallel = gpus_per_copy(model, device, precision, num_gpus, tensor_parallel)
-    num_copies = max(1, num_gpus // tensor_parallel)
+    num_copies = max(1, num_gpus // tensor_parallel) * copies_per_gpu
     share = work._replace(num_answers=math.ceil(work.num_answers / num_copies))
     num_tokens = work.prompt_tokens + work.answer_tokens
     num_that_fit = sequences_that_fit(model, device, precision, tensor_parallel, num_tokens=num_tokens)

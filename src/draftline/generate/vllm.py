@@ -22,6 +22,7 @@ from draftline.generate import cost
 from draftline.generate.dialogue import Assignment, Dialogue, Limits
 from draftline.generate.dispatch import Dispatcher
 from draftline.generate.local import LocalBackend
+from draftline.generate.sharing import Sharing, share_gpus
 from draftline.system.hardware import describe_device, pick_device
 from draftline.system.progress import log
 from draftline.target.serving import describe_local_model
@@ -30,6 +31,7 @@ from draftline.target.source import Source
 _BATCHES_UNDER_WAY = 2  # so that a whole batch can finish at once, and the next is already queued
 _MAX_UNDER_WAY = 8192  # each request has a thread
 _SPARE_FILES = 256
+_SAMPLE_SIZE = 256  # prompts, by which the work is judged
 _SHORT_SEQUENCE = 256  # tokens; --max-num-seqs must not be what limits a batch of these
 
 
@@ -48,23 +50,28 @@ class VllmBackend:
         self.device = describe_device(pick_device(config.device))
         self.runs_on_cpu = not self.device.is_gpu
         self.num_gpus = torch.cuda.device_count() if self.device.is_gpu else 0
+        self._sharing: Sharing | None = None  # chosen once the work is known
 
     def answer(self, dialogues: Iterable[Dialogue], assignment: Assignment) -> Generator[Dialogue, None, None]:
         """Yield the dialogues as they finish. No engine is left when this ends."""
         waiting = iter(dialogues)
-        first = list(islice(waiting, 1))
+        first = list(islice(waiting, _SAMPLE_SIZE))
         if not first:
             return
         began = time.monotonic()
+        work = _estimate_work(first, assignment)
+        if self._tensor_parallel == 1:
+            setting = (work, self._model, self.device, self.config.target_precision, self.num_gpus)
+            self._sharing = share_gpus(*setting, self.config.engine_arguments())
         max_under_way = self._max_under_way()
-        first += islice(waiting, max_under_way - 1)  # templated ahead, so that the engines fill at once
+        first += islice(waiting, max(0, max_under_way - len(first)))  # templated ahead, so the engines fill at once
         with ExitStack() as engines:
             try:
                 servers = self._start(engines, assignment)
             except EngineFailed as failure:
                 if self.fallback is None:
                     raise
-                log.warning(f"{failure} {self._describe_cost(first, assignment)}")
+                log.warning(f"{failure} {self._describe_cost(work)}")
                 yield from self.fallback.answer(chain(first, waiting), assignment)
                 return
             dispatcher = Dispatcher(servers, self.config, self.chat, assignment.limits, self._model.request_name)
@@ -86,7 +93,10 @@ class VllmBackend:
         arguments += ["--max-model-len", max_length]
         arguments += ["--max-num-seqs", str(self._batch_limits.max_sequences)]
         arguments += ["--max-num-batched-tokens", str(self._batch_limits.max_tokens)]
-        arguments += ["--gpu-memory-utilization", str(vllm_arguments.MEMORY_SHARE)]
+        if self._sharing:
+            arguments += self._sharing.arguments()
+        else:
+            arguments += ["--gpu-memory-utilization", str(vllm_arguments.MEMORY_SHARE)]
         # The API server is one Python process, and keeps statistics and decodes text for every token.
         arguments += ["--disable-log-stats", "--disable-uvicorn-access-log"]
         if not model.has_vision_tower:  # some wrappers cannot be built without their tokenizer
@@ -105,13 +115,19 @@ class VllmBackend:
             self._model, self.device, config.target_precision, self.num_gpus, config.tensor_parallel
         )
 
-    @cached_property
+    @property
     def _gpu_sets(self) -> list[list[str] | None]:
-        return vllm_arguments.gpu_sets(self.num_gpus, self._tensor_parallel)
+        """The GPUs of each copy."""
+        gpu_sets = vllm_arguments.gpu_sets(self.num_gpus, self._tensor_parallel)
+        if self._sharing:
+            return gpu_sets * self._sharing.copies_per_gpu
+        return gpu_sets
 
-    @cached_property
+    @property
     def _batch_limits(self) -> vllm_arguments.BatchLimits:
         limits = vllm_arguments.offline_batch_limits(self.device)
+        if self._sharing:
+            return limits._replace(max_sequences=self._sharing.max_sequences)
         if not self._model.has_recurrent_layers:
             return limits
         num_that_fit = vllm_arguments.sequences_that_fit(
@@ -137,6 +153,8 @@ class VllmBackend:
         if self.config.target_precision == "fp8" and self.device.is_gpu and "fp8" not in self.device.tflops:
             raise InputError(f"--target-precision fp8 needs a GPU with FP8, not {self.device.name}. Use bf16.")
         torch.cuda.empty_cache()
+        if self._sharing:
+            log.info(f"One vLLM would leave a GPU mostly idle, so {self._sharing.copies_per_gpu} copies share each.")
         log_paths = [Path(f"{assignment.log_stem}-{number}.log") for number in range(len(self._gpu_sets))]
         arguments = self.arguments(assignment.limits)
         return engines.enter_context(
@@ -153,16 +171,9 @@ class VllmBackend:
         elif reason := adapter.why_not_in_vllm(self.config.target_precision):
             raise EngineFailed(f"{reason} vLLM can answer once it is merged into its base.")
 
-    def _describe_cost(self, sample: list[Dialogue], assignment: Assignment) -> str:
-        """What doing without an engine costs, judged by the prompts in `sample`."""
+    def _describe_cost(self, work: cost.AnswerWork) -> str:
+        """What doing without an engine costs."""
         config = self.config
-        max_new_tokens = assignment.limits.max_new_tokens
-        work = cost.AnswerWork(
-            num_answers=assignment.num_missing,
-            prompt_tokens=statistics.fmean(len(dialogue.prompt) for dialogue in sample),
-            answer_tokens=cost.typical_answer_tokens(max_new_tokens),
-            longest_answer=max_new_tokens,
-        )
         setting = (work, self._model, self.device, config.target_precision, self.num_gpus)
         with_engine = cost.vllm_seconds(*setting, config.tensor_parallel)
         without_engine = cost.builtin_seconds(*setting)
@@ -173,6 +184,17 @@ class VllmBackend:
             f"needs about {_hours(without_engine)}, where vLLM needs about {_hours(with_engine)}. "
             "--engine builtin chooses it without this warning."
         )
+
+
+def _estimate_work(sample: list[Dialogue], assignment: Assignment) -> cost.AnswerWork:
+    """The whole assignment, judged by the prompts in `sample`."""
+    max_new_tokens = assignment.limits.max_new_tokens
+    return cost.AnswerWork(
+        num_answers=assignment.num_missing,
+        prompt_tokens=statistics.fmean(len(dialogue.prompt) for dialogue in sample),
+        answer_tokens=cost.typical_answer_tokens(max_new_tokens),
+        longest_answer=max_new_tokens,
+    )
 
 
 def _hours(seconds: float) -> str:
