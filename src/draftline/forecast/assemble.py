@@ -5,6 +5,7 @@ from pathlib import Path
 
 from draftline.config import TrainConfig
 from draftline.forecast.estimate import Estimate, Estimator, recommend
+from draftline.forecast.fp8 import forecast_fp8_saving
 from draftline.forecast.placement import nearest_options
 from draftline.forecast.result import Forecast, LayoutForecast, rounded
 from draftline.forecast.served import forecast_serving
@@ -68,6 +69,7 @@ def assemble_forecast(estimator: Estimator, workload: Workload, *, is_measured: 
         stages=forecast_stages(config, model, estimator.cluster, workload.answers, priced, steps),
         served=forecast_serving(config, model, estimator.shape.spec, estimator.cluster),
         nearest_options=options_that_fit,
+        fp8_saving=forecast_fp8_saving(estimator, best) if best else None,
     )
 
 

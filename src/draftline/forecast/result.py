@@ -58,6 +58,14 @@ class ServedForecast:
 
 
 @dataclass(frozen=True)
+class Fp8Saving:
+    """What FP8 would save."""
+
+    options: list[str]  # the flags to add
+    share: float  # of the GPU-hours of features and training
+
+
+@dataclass(frozen=True)
 class Forecast:
     """What a run would need and take. Keys that begin with `card` describe one GPU, or the CPU."""
 
@@ -80,6 +88,7 @@ class Forecast:
     stages: Stages | None = None
     served: list[ServedForecast] = field(default_factory=list)  # the planned shape first; empty on a CPU
     nearest_options: list[str] = field(default_factory=list)  # if nothing fits, flags with which the run would
+    fp8_saving: Fp8Saving | None = None  # None if FP8 cannot run, is in use, or would save little
 
 
 def rounded(value: float) -> float:

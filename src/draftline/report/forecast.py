@@ -39,6 +39,8 @@ def describe_bill(forecast: Forecast) -> str:
     if answers.answers and forecast.gpus:
         lines.append(_compare_writers(answers))
     lines.append("Features and training go on together. Downloads, start-up, validation and saving come on top.")
+    if saving := forecast.fp8_saving:
+        lines.append(f"{' '.join(saving.options)} would save about {saving.share:.0%} of features and training.")
     return "\n".join(lines)
 
 
