@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import MagicMock
 
 import torch
@@ -22,6 +22,16 @@ from draftline.target.source import Source
 
 Halves = tuple[Callable[[], object], Callable[[], object]]  # forward with backward, and the update
 _ON_GPU = DEVICE.type == "cuda"
+
+
+class SpecForgeRecipe(NamedTuple):
+    """What a run of SpecForge chooses."""
+
+    loss_type: str  # "dflash" or "dpace"
+    learning_rate: float
+
+
+PAPER_RECIPE = SpecForgeRecipe("dflash", 6e-4)
 
 
 def _stand_in_for(package: str, *submodules: str) -> None:
@@ -56,7 +66,9 @@ def _prepare(workload: Workload, attention: str) -> tuple[Qwen3Config, torch.Ten
     return config, tokens, torch.randn(*shape, spec.feature_size, device=DEVICE, dtype=torch.bfloat16)
 
 
-def _specforge(config: Qwen3Config, spec: DrafterSpec, head: Any, embedding: Any, anchors: int) -> tuple[Any, Any, Any]:
+def _specforge(
+    config: Qwen3Config, spec: DrafterSpec, head: Any, embedding: Any, anchors: int, loss_type: str = "dflash"
+) -> tuple[Any, Any, Any]:
     """Its drafter, with Liger's kernels on a GPU; the module that computes its loss; and its optimizer's class."""
     from specforge.algorithms.common.dflash_family_model import OnlineDFlashModel
     from specforge.modeling.draft.dflash import DFlashDraftModel
@@ -71,7 +83,7 @@ def _specforge(config: Qwen3Config, spec: DrafterSpec, head: Any, embedding: Any
     frequencies = drafter.rotary_emb.inv_freq
     drafter.bfloat16().rotary_emb.inv_freq = frequencies  # rounded to bf16, they would not be those that are served
     settings = spec.mask_token, spec.block_size, config._attn_implementation, anchors, 7.0
-    return drafter, OnlineDFlashModel(drafter, head, embedding, *settings), BF16Optimizer
+    return drafter, OnlineDFlashModel(drafter, head, embedding, *settings, loss_type=loss_type), BF16Optimizer
 
 
 def specforge(workload: Workload) -> Halves:
@@ -135,7 +147,9 @@ def _padded_documents(tokenizer: Any, rows: list[Any]) -> tuple[torch.Tensor, to
     answers = tokenizer([row["messages"][1]["content"] for row in rows], add_special_tokens=False)["input_ids"]
     for number, (row, prompt, answer) in enumerate(zip(rows, prompts, answers, strict=True)):
         document = prompt + answer
-        if row["finish_reason"] == "stop":
+        if written := row["messages"][1].get("token_ids"):  # by `regenerate`, with the stop token
+            document = prompt + written
+        elif row["finish_reason"] == "stop":
             document.append(tokenizer.eos_token_id)
         document = document[:384]
         tokens[number, : len(document)] = torch.tensor(document)
@@ -143,8 +157,10 @@ def _padded_documents(tokenizer: Any, rows: list[Any]) -> tuple[torch.Tensor, to
     return tokens.to(DEVICE), supervised.to(DEVICE).float()
 
 
-def train_specforge(source: Source, rows: list[Any], steps: int, out: Path) -> Iterator[tuple[Path, dict[str, float]]]:
-    """Workload Q with the DFlash paper's settings, fed by transformers. Yields five snapshots, with the clock stopped.
+def train_specforge(
+    source: Source, rows: list[Any], steps: int, out: Path, recipe: SpecForgeRecipe = PAPER_RECIPE
+) -> Iterator[tuple[Path, dict[str, float]]]:
+    """Workload Q's drafter, fed by transformers. Yields five snapshots, with the clock stopped.
 
     Documents are padded to 384 tokens, 16 to a step, and already on the device.
     """
@@ -156,8 +172,10 @@ def train_specforge(source: Source, rows: list[Any], steps: int, out: Path) -> I
     config.rope_parameters = {"rope_type": "default", "rope_theta": 1e5}
     config.rms_norm_eps = 1e-5
     target = load_model(source, DEVICE, torch.bfloat16)
-    drafter, model, optimizer = _specforge(config, spec, target.lm_head, target.model.embed_tokens, workload.anchors)
-    optimizer = optimizer(drafter, 6e-4, max_grad_norm=1.0, total_steps=steps, warmup_ratio=0.04)
+    drafter, model, optimizer = _specforge(
+        config, spec, target.lm_head, target.model.embed_tokens, workload.anchors, recipe.loss_type
+    )
+    optimizer = optimizer(drafter, recipe.learning_rate, max_grad_norm=1.0, total_steps=steps, warmup_ratio=0.04)
     tokens, supervised = _padded_documents(source.tokenizer, rows)
     size = 16 if _ON_GPU else 1
     order = torch.cat([torch.randperm(len(rows), device=DEVICE) for _ in range(steps * size // len(rows) + 1)])
