@@ -273,3 +273,11 @@ def test_a_run_that_is_training_keeps_its_report(given, run, monkeypatch, caplog
     with run.locked():
         publish_served(run_drafter, result=None)
     assert "Another run is using" in caplog.text and not (run.path / "served.json").exists()
+
+
+def test_every_prompt_is_prefilled_before_the_clock_starts(given, vllm, tmp_path):
+    vllm.rounds = lambda config: [1] * 24
+    prompts = tiny.write_jsonl(tmp_path / "four.jsonl", [{"prompt": "a" * length} for length in (1, 20, 50, 110)])
+    evaluate(EvalConfig(**given | {"prompts": prompts, "block_size": 8, "concurrency": [1]}))
+    lengths = [len(body["prompt"]) for body in vllm.bodies[0]]
+    assert len(set(lengths[-4:])) == 4 and set(lengths[:-4]) == set(lengths[-4:])

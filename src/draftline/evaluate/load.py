@@ -21,6 +21,7 @@ _MIN_WAVES = 4
 _MAX_WAVES = 32
 _MIN_WARM_UP_REQUESTS = 2
 _MAX_WARM_UP_TOKENS = 128
+_PREFILL_WARM_UP_TOKENS = 2
 
 
 class Reply(NamedTuple):
@@ -103,6 +104,8 @@ class Load:
         replies = []
         with ThreadPool(concurrency) as pool:  # its threads are daemons, so Ctrl-C does not wait for a request
             pool.map(ask_briefly, indices[: max(_MIN_WARM_UP_REQUESTS, concurrency)], chunksize=1)
+            # vLLM compiles some kernels again for each class of prompt length, which stalls it for half a second.
+            pool.map(partial(self._ask, client, _PREFILL_WARM_UP_TOKENS), dict.fromkeys(indices), chunksize=1)
             before = _read_counters(client)
             start = time.perf_counter()
             for reply in pool.imap(ask, indices):
