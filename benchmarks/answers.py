@@ -123,6 +123,7 @@ class Benchmark:
         num_that_fit = vllm_arguments.sequences_that_fit(
             self.model, self.device, precision, num_tokens=num_tokens, drafter_bytes=unused
         )
+        num_that_fit = vllm_arguments.round_to_graph_size(num_that_fit)
         return min(num_that_fit, vllm_arguments.offline_batch_limits(self.device).max_sequences)
 
     def write_job(self) -> None:

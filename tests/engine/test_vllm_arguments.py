@@ -7,7 +7,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from draftline.config import TargetOptions
-from draftline.engine.vllm_arguments import gpu_sets, gpus_per_copy, model_arguments, sequences_that_fit
+from draftline.engine.vllm_arguments import (
+    gpu_sets,
+    gpus_per_copy,
+    model_arguments,
+    round_to_graph_size,
+    sequences_that_fit,
+)
 from draftline.errors import InputError
 from draftline.system.gpus import GPUS
 from draftline.target.serving import describe_served_model
@@ -65,3 +71,8 @@ def test_recurrent_state_bounds_the_sequences_and_drafted_tokens_multiply_it():
     alone = sequences_that_fit(QWEN_27B, GPUS["h100"], "fp8", num_tokens=0)
     assert 0.4 < alone * QWEN_27B.state_bytes_per_sequence / GPUS["h100"].memory < 0.55
     assert sequences_that_fit(QWEN_27B, GPUS["h100"], "fp8", num_tokens=0, num_draft_tokens=15) == alone // 16
+
+
+def test_a_limit_on_sequences_is_rounded_down_to_a_batch_with_a_cuda_graph():
+    limits = [1, 3, 7, 8, 74, 255, 270, 272]
+    assert [round_to_graph_size(limit) for limit in limits] == [1, 2, 4, 8, 72, 248, 256, 272]

@@ -87,6 +87,17 @@ def sequences_that_fit(
     return max(1, int(room / max(1.0, sequence_bytes)))
 
 
+def round_to_graph_size(num_sequences: int) -> int:
+    """The largest batch within `num_sequences` for which vLLM captures a CUDA graph.
+
+    It captures none above --max-num-seqs, so with a limit between two sizes, a full batch would have no graph.
+    """
+    if num_sequences < 8:
+        return 1 << (num_sequences.bit_length() - 1)
+    stride = 8 if num_sequences < 256 else 16
+    return num_sequences - num_sequences % stride
+
+
 def _tokens_per_block(model: ServedModel) -> float:
     """Beside recurrent layers, vLLM makes a block of one layer's keys and values as large as one layer's state."""
     if not model.state_bytes_per_sequence or not model.kv_bytes_per_token:

@@ -133,7 +133,9 @@ class VllmBackend:
         num_that_fit = vllm_arguments.sequences_that_fit(
             self._model, self.device, self.config.target_precision, self._tensor_parallel, num_tokens=_SHORT_SEQUENCE
         )
-        return limits._replace(max_sequences=min(limits.max_sequences, num_that_fit))
+        return limits._replace(
+            max_sequences=min(limits.max_sequences, vllm_arguments.round_to_graph_size(num_that_fit))
+        )
 
     def _max_under_way(self) -> int:
         """How many requests to keep under way over all copies. Raises the limit on open files to suit."""
