@@ -36,6 +36,11 @@ IN_PROCESS_KEYS = {
     "ngram",
     *(f"ngram.{key}" for key in ("acceptance_length", "by_source", *INTERVAL_KEYS)),
 }
+CONTEXT_KEYS = {
+    "by_context",
+    *(f"by_context.{key}" for key in ("acceptance_length", "rounds", "prompts", *INTERVAL_KEYS)),
+}
+EVAL_CONTEXT_KEYS = {prefix + key for prefix in ("", "drafters.", "ngram.") for key in CONTEXT_KEYS}
 
 # Section to the names that later releases added to it.
 ADDED = {
@@ -49,8 +54,8 @@ ADDED = {
     "api": {"export", "ExportResult"},
     "options of export": {"drafter", "format", "out", "target", "trust_remote_code", "push", "public"},
     "keys of ExportResult": {"path", "format", "url", "serve_commands"},
-    "keys of Evaluation": SERVED_KEYS | IN_PROCESS_KEYS,
-    "keys of TrainResult": INTERVAL_KEYS | {"ngram_acceptance_length", "prompts"},
+    "keys of Evaluation": SERVED_KEYS | IN_PROCESS_KEYS | EVAL_CONTEXT_KEYS,
+    "keys of TrainResult": INTERVAL_KEYS | CONTEXT_KEYS | {"ngram_acceptance_length", "prompts"},
     "keys of Forecast": {
         *("nearest_options", "served", "stages", "stages.answers", "stages.features", "stages.training"),
         *(f"served.{key}" for key in ("layers", "block_size", "concurrency", "break_even")),

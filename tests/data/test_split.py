@@ -104,7 +104,7 @@ def test_a_huge_group_is_trained_on(tmp_path, huge):
     assert (len(training), len(held_out)) == (95, 1)
 
 
-@pytest.mark.parametrize(("num_groups", "num_held_out"), [(1, 0), (2, 1), (149, 2), (7000, 128)])
+@pytest.mark.parametrize(("num_groups", "num_held_out"), [(1, 0), (2, 1), (149, 2), (7000, 140), (13_000, 256)])
 def test_one_group_in_fifty_is_held_out_within_limits(tmp_path, num_groups, num_held_out):
     records = [exchange(10 + number) for number in range(num_groups)] * 2
     training, held_out = split_by_content(stored(tmp_path, records))

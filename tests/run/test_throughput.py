@@ -70,9 +70,8 @@ def test_advice_names_a_faster_split_only_if_there_is_one():
     assert advise(Layout(5, 3), 50_000, 52_000) == ""
 
 
-@pytest.mark.parametrize(("layout", "options"), [(Layout(0, 1), {"has_engines": True}), (Layout(0, 1, 2), {})])
-def test_getting_features_from_engines_is_waiting_and_no_rate_of_the_target(clock, layout, options):
-    speeds = Throughput(layout, RankGroup(), **options)
+def test_getting_features_from_engines_is_waiting_and_no_rate_of_the_target(clock):
+    speeds = Throughput(Layout(0, 1), RankGroup(), has_engines=True)
     clock.now += 4
     row = speeds.record(1200, 0, 0, TargetUsage(1200, 1))
     assert row == {"seconds": 4, "tokens_per_second": 300, "drafter_tokens_per_second": 400, "drafter_waiting": 0.25}

@@ -7,7 +7,9 @@ import numpy as np
 from draftline.data.groups import group_records, hash_records
 from draftline.data.store import Documents
 
-_MAX_HELD_OUT = 128
+MAX_HELD_OUT = 256  # groups; enough prompts for a closing figure with a standard error below 2%
+FORMER_MAX_HELD_OUT = 128  # which the runs that began with it keep
+
 _HOLD_OUT_ONE_IN = 50
 _MAX_RECORDS_VALIDATED = 4  # of one group
 
@@ -25,19 +27,19 @@ def split_by_record(documents: Documents) -> Split:
     Whole records are held out, one in fifty, whatever the seed, so that runs on the same data can be compared.
     """
     num_records = int(documents.records[-1]) + 1
-    num_held_out = min(max(num_records // 50, 1), _MAX_HELD_OUT, num_records - 1)
+    num_held_out = min(max(num_records // 50, 1), FORMER_MAX_HELD_OUT, num_records - 1)
     held_out = np.isin(documents.records, np.random.RandomState(0).permutation(num_records)[:num_held_out])
     return Split(np.flatnonzero(~held_out), np.flatnonzero(held_out))
 
 
-def split_by_content(documents: Documents) -> Split:
+def split_by_content(documents: Documents, max_groups: int = MAX_HELD_OUT) -> Split:
     """Hold out one in fifty of the groups of related records, so that validation shows nothing that was trained on.
 
     Content alone decides, not the seed or the order of the data. A single group holds nothing out. Validation gets a
     few records of each held-out group, without repeats, and the rest of that group is on neither side.
     """
     _, groups, sizes = np.unique(group_records(documents), return_inverse=True, return_counts=True)
-    chosen = _choose_groups(sizes)
+    chosen = _choose_groups(sizes, max_groups)
     training = np.flatnonzero(~np.isin(groups[documents.records], chosen))
     held_out: list[int] = []
     for group in chosen:
@@ -48,10 +50,10 @@ def split_by_content(documents: Documents) -> Split:
     return Split(training, np.array(sorted(held_out), np.int64))
 
 
-def _choose_groups(sizes: np.ndarray) -> np.ndarray:
+def _choose_groups(sizes: np.ndarray, max_groups: int) -> np.ndarray:
     """The groups to hold out, given each one's count of records. They come in order of hash, which is random."""
     num_groups = len(sizes)
-    num_held_out = min(max(num_groups // _HOLD_OUT_ONE_IN, 1), _MAX_HELD_OUT, num_groups - 1)
+    num_held_out = min(max(num_groups // _HOLD_OUT_ONE_IN, 1), max_groups, num_groups - 1)
     # An unusually large group would take too much from training.
     median = np.sort(sizes)[(num_groups - 1) // 2]
     max_size = np.clip(sizes.sum() // 10, median, 8 * median)

@@ -10,7 +10,8 @@ from draftline.system.files import check_version, write_json
 
 FORMAT_VERSION = 2
 
-SplitRule = Literal["content", "record", "given"]  # "given" is by --validation-data
+# New runs split by "content-256", or as "given" by --validation-data. The other two hold out at most 128.
+SplitRule = Literal["content-256", "given", "content", "record"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,7 +7,7 @@ from typing import Any
 
 from draftline.config import TrainConfig, to_toml
 from draftline.data.held_out import split_as_given
-from draftline.data.split import Split, split_by_content, split_by_record
+from draftline.data.split import FORMER_MAX_HELD_OUT, Split, split_by_content, split_by_record
 from draftline.data.store import Documents
 from draftline.distributed.layout import Layout
 from draftline.drafter.spec import DrafterSpec
@@ -36,7 +36,7 @@ class Job:
     spec: DrafterSpec
     layout: Layout
     documents: str  # the store's folder
-    split: SplitRule = "content"
+    split: SplitRule = "content-256"
     first_held_out_record: int = 0  # under the rule "given"
     target_fingerprint: str = ""  # on the main rank's node
     sound_checkpoint: int = 0  # the step of one that has just been verified
@@ -148,7 +148,7 @@ def _choose_split_rule(config: TrainConfig, earlier: Identity | None) -> SplitRu
         return earlier.split
     if config.validation_data:
         return "given"
-    return "content"
+    return "content-256"
 
 
 def _split(documents: Documents, rule: SplitRule, first_held_out_record: int) -> Split:
@@ -156,6 +156,8 @@ def _split(documents: Documents, rule: SplitRule, first_held_out_record: int) ->
         return split_as_given(documents, first_held_out_record)
     if rule == "record":
         return split_by_record(documents)
+    if rule == "content":
+        return split_by_content(documents, FORMER_MAX_HELD_OUT)
     return split_by_content(documents)
 
 
@@ -173,6 +175,9 @@ def _resolve_config(config: TrainConfig, source: Source, recipe: Recipe, layout:
     validation_data = None
     if config.validation_data:
         validation_data = repeatable_names(config.validation_data)
+    target_ranks = layout.num_targets
+    if layout.engine_gpus:  # the flag counts the engines' GPUs, and 0 gives them all that the ranks leave
+        target_ranks = config.target_ranks or 0
     options = asdict(recipe)
     del options["extensions"]
     return replace(
@@ -186,7 +191,7 @@ def _resolve_config(config: TrainConfig, source: Source, recipe: Recipe, layout:
         adapter=adapter,
         data=repeatable_names(config.data),
         validation_data=validation_data,
-        target_ranks=layout.num_targets,
+        target_ranks=target_ranks,
         drafter_ranks=layout.num_drafters,
     )
 

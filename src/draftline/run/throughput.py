@@ -39,7 +39,7 @@ class Throughput:
         """
         self.layout = layout
         self._drafters = drafters
-        self._has_engines = has_engines or layout.engine_gpus > 0
+        self._has_engines = has_engines
         self._num_steps = 0
         waited = 0.0
         if drafters:

@@ -44,7 +44,7 @@ class Loop:
         self.position = trainer.position
         self.rank_group = trainer.optimizer.rank_group
         self._is_main_rank = self.rank_group.index == 0
-        self._throughput = Throughput(self.job.layout, self.rank_group)
+        self._throughput = Throughput(self.job.layout, self.rank_group, has_engines=self.job.config.features == "vllm")
         self._saved_at = time.monotonic()
         self._first_step = self.position.step + 1
         self._shown_length = self.position.best_acceptance_length

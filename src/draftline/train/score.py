@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from draftline.data.split import MAX_HELD_OUT
 from draftline.data.store import Documents
 from draftline.drafter.model import Drafter
 from draftline.evaluate.batched import Budget, Prompt, Replays, answer_and_replay
@@ -21,8 +22,8 @@ from draftline.system.progress import log
 from draftline.target.hf.model import load_model
 from draftline.target.source import Source
 
-# Prompts differ by about 28% in acceptance length, so a standard error of 2% takes 192 of them.
-_MAX_PROMPTS = {"cuda": 192, "cpu": 4}
+# Prompts differ by about 28% in acceptance length, so a standard error below 2% takes about 200 of them.
+_MAX_PROMPTS = {"cuda": MAX_HELD_OUT, "cpu": 4}
 _BUDGET = Budget(batch_prompts=64, batch_tokens=32768, seconds=75)
 _MAX_UNBATCHED = 4  # prompts; so small a batch saves less than the replay costs
 _MAX_NEW_TOKENS = 128
@@ -55,6 +56,7 @@ def score(job: Job, source: Source) -> ClosingScore:
         acceptance_interval=acceptance_interval(replays.drafter),
         ngram_acceptance_length=acceptance_length(replays.ngram),
         prompts=len(replays.drafter),
+        by_context=replays.by_context(prompts),
     )
 
 
