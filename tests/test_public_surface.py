@@ -58,6 +58,7 @@ ADDED = {
     "keys of TrainResult": INTERVAL_KEYS | CONTEXT_KEYS | {"ngram_acceptance_length", "prompts"},
     "keys of Forecast": {
         *("nearest_options", "served", "stages", "stages.answers", "stages.features", "stages.training"),
+        *("fp8_saving", "fp8_saving.options", "fp8_saving.share"),
         *(f"served.{key}" for key in ("layers", "block_size", "concurrency", "break_even")),
         *(f"stages.{stage}.{key}" for stage in ("answers", "features", "training") for key in ("hours", "gpu_hours")),
         *(
