@@ -29,6 +29,12 @@ EXECUTABLE = os.environ.get("LLAMA_SERVER") or shutil.which("llama-server")
 pytestmark = pytest.mark.skipif(not EXECUTABLE, reason="needs llama-server")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def needs_dflash():
+    if "draft-dflash" not in subprocess.run([EXECUTABLE, "--help"], capture_output=True, text=True).stdout:
+        pytest.skip("needs a llama-server that has DFlash")
+
+
 @pytest.fixture(scope="module")
 def model(target):
     model = AutoModelForCausalLM.from_pretrained(target).requires_grad_(False)
