@@ -24,14 +24,14 @@ _TRAINING_FILE = "prompts.jsonl"
 _VALIDATION_FILE = "validation-prompts.jsonl"
 _TEST_FILE = "test-prompts.jsonl"
 
-_MAX_NEW_TOKENS = 64
-_STEPS = 100
-_VALIDATE_EVERY = 50
-_TOKEN_BUDGET = 200  # two documents; on a CPU, many small steps teach more than a few large ones in the same time
+_MAX_NEW_TOKENS = 48
+_STEPS = 120
+_VALIDATE_EVERY = 60
+_TOKEN_BUDGET = 168  # two documents; on a CPU, many small steps teach more than a few large ones in the same time
 _ANCHORS = 64
 _LAYERS = 1
 _BLOCK_SIZE = 8
-_LEARNING_RATE = 6e-3
+_LEARNING_RATE = 8e-3
 
 
 def demo(config: DemoConfig) -> TrainResult | None:
