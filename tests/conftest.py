@@ -2,6 +2,7 @@ import dataclasses
 import functools
 import gc
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -38,6 +39,11 @@ SLOW_FILES = {
     "test_torchrun.py",
     "test_train.py",
 }
+
+
+def pytest_configure():
+    """A shell's background job ignores SIGINT, and the tests of Ctrl-C would then wait for ever."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
