@@ -14,7 +14,6 @@ from pathlib import Path
 
 import psutil
 import pytest
-import torch
 
 from draftline.api import regenerate, train
 from draftline.config import RegenerateConfig, TrainConfig
@@ -28,6 +27,7 @@ from draftline.generate.local import LocalBackend
 from draftline.run import job
 from tests import tiny
 from tests.engine.stand_in import StandIn
+from tests.generate.greedy import assert_greedy
 from tests.helpers import SMALL_RUN
 from tests.mock_server import token_completion
 
@@ -290,8 +290,6 @@ def test_train_answers_in_its_own_precision_and_stops_the_engine_first(config, v
 
 @pytest.mark.gpu
 def test_real_vllm_writes_the_targets_greedy_answers(tmp_path):
-    from tests.generate.test_local import load
-
     if not find_vllm(None):
         pytest.skip("needs vLLM")
     target = tiny.save_target(tmp_path / "target", head_dim=64)
@@ -303,11 +301,4 @@ def test_real_vllm_writes_the_targets_greedy_answers(tmp_path):
     )
     assert (result.kept, result.without_token_ids) == (40, 0)
     assert not [child for child in psutil.Process().children(recursive=True) if "vllm" in child.name().lower()]
-    _, model = load(target)
-    for row in rows_of(result.out):
-        prompt = TOKENIZER.apply_chat_template(row["messages"][:1], add_generation_prompt=True, return_dict=False)
-        answer = row["messages"][1]["token_ids"]
-        logits = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
-        shortfall = logits.max(-1).values - logits[range(len(answer)), answer]
-        assert shortfall.max() < 0.15  # rounding to bf16 may turn a near tie
-        assert len(answer) == 24 or answer[-1] == STOP
+    assert_greedy(target, result.out, 24)
