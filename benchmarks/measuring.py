@@ -17,7 +17,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 # A kernel belongs to the first kind that lists a part of its name.
 _KINDS = {
-    "matmuls": ("nvjet", "gemm", "cutlass", "cublas"),
+    "matmuls": ("nvjet", "gemm", "cutlass", "cublas", "_matmul_kernel", "_gate_up_kernel", "_down_kernel"),
     "attention": ("span_attention", "flex", "flash", "fmha", "sdpa"),
     "delta rule": ("chunk_", "_short_conv"),
     "softmax": ("_cross_entropy_kernel", "_distil"),

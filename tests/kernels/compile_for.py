@@ -18,6 +18,7 @@ from draftline.kernels import (
     gates,
     grouped_matmul,
     linear,
+    muon_update,
     norm,
     rope,
     routing,
@@ -25,6 +26,8 @@ from draftline.kernels import (
     softmax,
     span_attention,
     swiglu,
+    symmetric,
+    tiles,
 )
 from draftline.kernels.block_attention import Spans
 from draftline.kernels.convolution import convolve, convolve_backward
@@ -64,6 +67,14 @@ def call_all(fp8):
     attend(zeros(16, 32, 128).requires_grad_(), *zeros(2, 32, 8, 128)).sum().backward()
 
 
+def call_muon():
+    """The matrices are thin, since PyTorch's matmuls do run."""
+    matrices = zeros(1, 1, 16, 64).float()
+    muon_update.muon(muon_update.Stack(matrices, matrices, matrices, matrices.bfloat16()), torch.zeros(3))
+    large = zeros(1, 2048, 16).half()
+    symmetric.symmetric_matmul(large, large, alpha=1.0)
+
+
 def call_experts(fp8):
     """At the sizes of Qwen3-30B-A3B, with a shared expert too."""
     hidden = zeros(16, 2048)
@@ -92,9 +103,8 @@ def pretend_to_have(capability):
         print(kernel.__name__)
 
     triton.JITFunction.run = compile_only
-    span_attention._shared_memory = lambda device: room
+    tiles.describe_gpu = lambda device: tiles.Gpu(132, room)
     span_attention._tilings.cache_clear()
-    grouped_matmul._describe_gpu = lambda device: grouped_matmul._Gpu(132, room)
     backend.DEVICES.add("cpu")
 
 
@@ -122,6 +132,7 @@ def main(arguments):
         pretend_to_have(capability)
         call_all(fp8=capability >= 89)
         call_experts(fp8=capability >= 89)
+        call_muon()
         return
     skip_code_generation()
     for argument in arguments:

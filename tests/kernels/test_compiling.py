@@ -26,4 +26,6 @@ def test_every_kernel_compiles_and_fits(capability, tmp_path):
     assert {"".join(names) for names in launched} == defined
     if capability < 89:  # no FP8
         defined -= {"_transpose_kernel", "_quantise_kernel"}
+    if capability in (80, 89):  # too little shared memory
+        defined -= {"_symmetric_matmul_kernel"}
     assert set(done.stdout.split()) == defined

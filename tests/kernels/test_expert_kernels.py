@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from draftline.kernels import backend
-from draftline.kernels.grouped_matmul import grouped_down, grouped_gate_up
+from draftline.kernels.grouped_matmul import grouped_down, grouped_gate_up, interleave_gate_up
 from draftline.kernels.routing import TILE_ROWS, choose_experts, combine, group_by_expert
 from draftline.kernels.rows import quantise
 from tests.helpers import error
@@ -94,7 +94,9 @@ def check_grouped_matmuls(logits, top_k, hidden_size, width, form):
     gate_up = random_rows(num_experts * 2 * width, hidden_size, logits.device, dtype, fp8)
     down = random_rows(num_experts * hidden_size, width, logits.device, dtype, fp8)
 
-    h = grouped_gate_up(x, gate_up, width, routing, dtype)
+    interleaved = quantise(interleave_gate_up(gate_up.widen().to(dtype).view(num_experts, -1, hidden_size)), fp8)
+
+    h = grouped_gate_up(x, interleaved, width, routing, dtype)
     h_rows = quantise(h.nan_to_num(), fp8)
     y = grouped_down(h_rows, down, hidden_size, routing, dtype)
 

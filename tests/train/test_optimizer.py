@@ -50,6 +50,29 @@ def test_updates_equal_pytorchs_optimizers_after_averaging_and_clipping(kind):
     )
 
 
+def muon_changes(device, dtype):
+    """What two updates do to each master weight. The MLP's matrices have a side that the fused kernels do not take."""
+    spec = make_spec(hidden_size=32, intermediate_size=83)
+    start = make_drafter(spec).state_dict()
+    optimizer = Optimizer(make_drafter(spec, device, dtype), RankGroup(), "muon")
+    optimizer.start(start)
+    generator = torch.Generator().manual_seed(0)
+    for learning_rate, weight in ((0.01, 7), (0.03, 2)):  # a CUDA graph must see these change
+        for gradient in optimizer.gradients.values():
+            gradient += torch.randn(gradient.shape, generator=generator).to(device)
+        optimizer.update(learning_rate, weight, 0.5)
+    return {name: parts["master"].cpu() - start[name] for name, parts in optimizer.state.items()}
+
+
+@pytest.mark.parametrize("device", ["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+def test_muon_in_half_precision_follows_fp32(device):
+    wanted = muon_changes(torch.device("cpu"), torch.float32)
+    found = muon_changes(device, torch.bfloat16)
+    errors = {name: error(found[name], wanted[name]) for name in wanted}
+    assert max(errors.values()) < 0.04
+    assert max(errors["fc.weight"], errors["layers.1.qkv.weight"]) < 0.004
+
+
 def test_owners_get_whole_parameters_in_even_shares():
     sizes = {name: tensor.numel() for name, tensor in stored_tensors(make_drafter(make_spec())).items()}
     shares = assign_owners(sizes, 3)

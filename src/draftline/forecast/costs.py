@@ -56,12 +56,12 @@ _FP8_ACCUMULATE_BYTES = 12  # for each weight, in each pass
 _FP8_LAUNCHES_PER_LAYER = 30  # in each pass
 
 # A drafter's update.
-_NEWTON_SCHULZ_STEPS = 5
+_SYMMETRIC_MATMUL_GPUS = ("h100", "h200", "b200")  # which compute one triangle of a symmetric result
 _UPDATE_BYTES = 38  # traffic for each weight
-_MUON_UPDATE_BYTES = 60  # further traffic for each weight under Muon
+_MUON_UPDATE_BYTES = 10  # further traffic for each weight under Muon
 _MUON_WORKSPACE_BYTES = 10  # memory for each element of the stack being orthogonalised
 _ADAMW_LAUNCHES = 10
-_MUON_LAUNCHES = 200
+_MUON_LAUNCHES = 110
 _QUANTISE_BYTES = 3  # for each weight: read in bf16, written in FP8
 _QUANTISE_CALLS_PER_LAYER = 12
 
@@ -111,14 +111,17 @@ class DrafterCost:
         treatments = choose_treatments(drafter, self.optimizer)
         num_muon_weights = 0
         muon_flops = 0
+        num_triangles = 2
+        if any(name in self.device.name.lower() for name in _SYMMETRIC_MATMUL_GPUS):
+            num_triangles = 1
         for name, parameter in drafter.named_parameters():
             if treatments[name] != Treatment.MUON:
                 continue
             num_muon_weights += parameter.numel()
             for matrix in parameter.chunk(count_muon_matrices(name)):
                 short, long = sorted(matrix.shape)
-                # Each step makes the Gram matrix, squares it, and multiplies the matrix by their sum.
-                muon_flops += _NEWTON_SCHULZ_STEPS * (4 * short * short * long + 2 * short**3)
+                # The matrix is multiplied twice. Its two Gram matrices, and 14 matmuls of that size, are symmetric.
+                muon_flops += 4 * short * short * long + num_triangles * (2 * short * short * long + 14 * short**3)
         sizes = [parameter.numel() for parameter in drafter.parameters()]
         return WeightCounts(sum(sizes), max(sizes), num_muon_weights, muon_flops)
 

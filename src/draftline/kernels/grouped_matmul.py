@@ -14,25 +14,20 @@ computed like any others, and nothing reads the results.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from draftline.kernels import tiles
 from draftline.kernels.backend import cdiv, jit, runs_triton, tl
 from draftline.kernels.linear import matmul
 from draftline.kernels.routing import TILE_ROWS, Routing
-from draftline.kernels.rows import Rows
+from draftline.kernels.rows import Rows, sigmoid
 from draftline.kernels.swiglu import reference_swiglu
+from draftline.kernels.tiles import Gpu, tiles_of
 
-_LARGE_SHARED_MEMORY = 200_000  # bytes for each multiprocessor: more than an A100 has, less than an H100
-
-
-class _Gpu(NamedTuple):
-    """What a launch depends on."""
-
-    num_multiprocessors: int
-    shared_memory: int  # bytes for each multiprocessor
+_RUN_LENGTH = 8  # see `interleave_gate_up`
 
 
 class _Tiling(NamedTuple):
@@ -44,27 +39,26 @@ class _Tiling(NamedTuple):
     num_stages: int
 
 
-def _describe_gpu(device: torch.device) -> _Gpu:
-    if device.type != "cuda":  # Triton's interpreter
-        return _Gpu(num_multiprocessors=3, shared_memory=0)
-    properties = torch.cuda.get_device_properties(device)
-    return _Gpu(properties.multi_processor_count, properties.shared_memory_per_multiprocessor)
+def _tiling(gpu: Gpu, dtype: torch.dtype, max_stages: int) -> _Tiling:
+    """Choose the launch configuration for operands of `dtype`. It is fixed, so that start-up autotunes nothing.
 
-
-def _tiling(gpu: _Gpu, dtype: torch.dtype) -> _Tiling:
-    """Choose the launch configuration for operands of `dtype`. It is fixed, so that start-up autotunes nothing."""
+    `max_stages` is how many of the largest tiles fit a large shared memory beside the kernel's output.
+    """
     if dtype == torch.float32:
         return _Tiling(block_n=64, block_k=16, num_warps=8, num_stages=2)
-    if gpu.shared_memory > _LARGE_SHARED_MEMORY:
-        return _Tiling(block_n=256, block_k=128 // dtype.itemsize, num_warps=8, num_stages=3)
+    if gpu.has_large_shared_memory:
+        return _Tiling(block_n=256, block_k=128 // dtype.itemsize, num_warps=8, num_stages=max_stages)
     return _Tiling(block_n=128, block_k=64 // dtype.itemsize, num_warps=8, num_stages=3)
 
 
-def _descriptor(matrix: Tensor, block_rows: int, block_columns: int) -> Any:
-    """Describe `matrix` for loads and stores of whole blocks. Beyond its edges, loads give 0 and stores do nothing."""
-    from triton.tools.tensor_descriptor import TensorDescriptor
+def interleave_gate_up(stacked: Tensor) -> Tensor:
+    """Reorder [experts, 2 · width, hidden], gate rows before up rows, as `grouped_gate_up` wants its weights.
 
-    return TensorDescriptor.from_tensor(matrix, [block_rows, block_columns])
+    The result is [experts · 2 · width, hidden], in which 8 gate rows and their 8 up rows take turns. So one matmul
+    gives a tile both projections, and the tensor cores leave each gate in the same thread as its up.
+    """
+    runs = stacked.unflatten(1, (2, -1, _RUN_LENGTH))  # [experts, gate or up, runs, run length, hidden]
+    return runs.transpose(1, 2).flatten(0, 3)
 
 
 def _groups(routing: Routing) -> Iterator[tuple[int, slice]]:
@@ -84,14 +78,15 @@ def _reference_gate_up(x: Rows, weights: Rows, width: int, routing: Routing, out
         if x.scales is not None:
             gathered = Rows(gathered.values, x.scales[tokens])
         expert_weights = weights.part(slice(expert * 2 * width, (expert + 1) * 2 * width))
-        out[rows] = reference_swiglu(matmul(gathered, expert_weights, torch.float32).float())
+        runs = matmul(gathered, expert_weights, torch.float32).float().unflatten(1, (-1, 2 * _RUN_LENGTH))
+        out[rows] = reference_swiglu(runs).flatten(1)
 
 
 @jit
 def _gate_up_kernel(
     x_ptr: tl.tensor,  # [tokens, HIDDEN]
     x_scales_ptr: tl.tensor,  # [tokens], or None
-    weights_desc: tl.tensor_descriptor,  # [experts * 2 * WIDTH, HIDDEN]: each expert's gate rows, then its up rows
+    weights_desc: tl.tensor_descriptor,  # [experts * 2 * WIDTH, HIDDEN], interleaved
     weight_scales_ptr: tl.tensor,  # [experts * 2 * WIDTH], or None
     out_desc: tl.tensor_descriptor,  # [routed rows, WIDTH]
     row_tokens_ptr: tl.tensor,  # [routed rows]
@@ -99,59 +94,60 @@ def _gate_up_kernel(
     row_tiles_ptr: tl.tensor,  # []: how many are in use
     HIDDEN: tl.constexpr,
     WIDTH: tl.constexpr,
+    RUN_LENGTH: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """Program p of P computes tiles p, p + P, ... of h. It gathers its tokens as it loads them."""
-    COLUMN_TILES: tl.constexpr = (WIDTH + BLOCK_N - 1) // BLOCK_N
+    """Program p of P computes tiles p, p + P, ... of h, each BLOCK_N / 2 wide, and gathers their tokens."""
+    COLUMN_TILES: tl.constexpr = (2 * WIDTH + BLOCK_N - 1) // BLOCK_N
     num_tiles = tl.load(row_tiles_ptr) * COLUMN_TILES
-    for tile in range(tl.program_id(0), num_tiles, tl.num_programs(0)):
+    for tile in tl.range(tl.program_id(0), num_tiles, tl.num_programs(0), flatten=True):
         first_row = tile // COLUMN_TILES * BLOCK_M
         first_column = tile % COLUMN_TILES * BLOCK_N
-        gate_row = tl.load(tile_experts_ptr + tile // COLUMN_TILES) * 2 * WIDTH + first_column
+        weight_row = tl.load(tile_experts_ptr + tile // COLUMN_TILES) * 2 * WIDTH + first_column
         tokens = tl.load(row_tokens_ptr + first_row + tl.arange(0, BLOCK_M))
-        x_ptrs = x_ptr + tokens.to(tl.int64)[:, None] * HIDDEN
 
-        gate = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
-        up = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
+        gate_up = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
         for k in range(0, HIDDEN, BLOCK_K):
-            # Past its end a row starts again, where the weights are zero.
-            x = tl.load(x_ptrs + ((k + tl.arange(0, BLOCK_K)) % HIDDEN)[None, :])
-            gate = tl.dot(x, weights_desc.load([gate_row, k]).T, gate, input_precision="ieee")
-            up = tl.dot(x, weights_desc.load([gate_row + WIDTH, k]).T, up, input_precision="ieee")
+            dims = k + tl.arange(0, BLOCK_K)
+            if HIDDEN % BLOCK_K:
+                dims %= HIDDEN  # past its end a row starts again, where the weights are zero
+            x = tl.load(x_ptr + tokens.to(tl.int64)[:, None] * HIDDEN + dims[None, :])
+            gate_up = tl.dot(x, weights_desc.load([weight_row, k]).T, gate_up, input_precision="ieee")
 
         if x_scales_ptr is not None:
             columns = tl.arange(0, BLOCK_N)
-            mask = first_column + columns < WIDTH
-            x_scales = tl.load(x_scales_ptr + tokens)[:, None]
-            gate *= x_scales * tl.load(weight_scales_ptr + gate_row + columns, mask=mask)[None, :]
-            up *= x_scales * tl.load(weight_scales_ptr + gate_row + WIDTH + columns, mask=mask)[None, :]
-        out_desc.store([first_row, first_column], (gate * tl.sigmoid(gate) * up).to(out_desc.dtype))
+            weight_scales = tl.load(weight_scales_ptr + weight_row + columns, mask=first_column + columns < 2 * WIDTH)
+            gate_up *= tl.load(x_scales_ptr + tokens)[:, None] * weight_scales[None, :]
+        runs = gate_up.reshape(BLOCK_M, BLOCK_N // (2 * RUN_LENGTH), 2, RUN_LENGTH)
+        gate, up = runs.permute(0, 1, 3, 2).split()
+        h = (gate * sigmoid(gate) * up).reshape(BLOCK_M, BLOCK_N // 2)
+        out_desc.store([first_row, first_column // 2], h.to(out_desc.dtype))
 
 
 def grouped_gate_up(x: Rows, weights: Rows, width: int, routing: Routing, dtype: torch.dtype) -> Tensor:
-    """Return h [routed rows, width]. `x` is contiguous [tokens, hidden], `weights` [experts · 2 · width, hidden]."""
+    """Return h [routed rows, width]. `x` is contiguous [tokens, hidden], and `weights` are interleaved."""
     out = x.values.new_empty(len(routing.row_tokens), width, dtype=dtype)
     if not runs_triton(out):
         _reference_gate_up(x, weights, width, routing, out.zero_())
         return out
-    gpu = _describe_gpu(out.device)
-    tiling = _tiling(gpu, x.values.dtype)
-    block_n = tiling.block_n // 2  # of the gate projection, and as many of the up one
+    gpu = tiles.describe_gpu(out.device)
+    tiling = _tiling(gpu, x.values.dtype, max_stages=4)
     _gate_up_kernel[(gpu.num_multiprocessors,)](
         x.values,
         x.scales,
-        _descriptor(weights.values, block_n, tiling.block_k),
+        tiles_of(weights.values, tiling.block_n, tiling.block_k),
         weights.scales,
-        _descriptor(out, TILE_ROWS, block_n),
+        tiles_of(out, TILE_ROWS, tiling.block_n // 2),
         routing.row_tokens,
         routing.tile_experts,
         routing.num_tiles,
         HIDDEN=x.values.shape[1],
         WIDTH=width,
+        RUN_LENGTH=_RUN_LENGTH,
         BLOCK_M=TILE_ROWS,
-        BLOCK_N=block_n,
+        BLOCK_N=tiling.block_n,
         BLOCK_K=tiling.block_k,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
@@ -207,14 +203,14 @@ def grouped_down(h: Rows, weights: Rows, hidden_size: int, routing: Routing, dty
     if not runs_triton(out):
         _reference_down(h, weights, hidden_size, routing, out)
         return out
-    gpu = _describe_gpu(out.device)
-    tiling = _tiling(gpu, h.values.dtype)
+    gpu = tiles.describe_gpu(out.device)
+    tiling = _tiling(gpu, h.values.dtype, max_stages=3)
     _down_kernel[(gpu.num_multiprocessors,)](
-        _descriptor(h.values, TILE_ROWS, tiling.block_k),
+        tiles_of(h.values, TILE_ROWS, tiling.block_k),
         h.scales,
-        _descriptor(weights.values, tiling.block_n, tiling.block_k),
+        tiles_of(weights.values, tiling.block_n, tiling.block_k),
         weights.scales,
-        _descriptor(out, TILE_ROWS, tiling.block_n),
+        tiles_of(out, TILE_ROWS, tiling.block_n),
         routing.tile_experts,
         routing.num_tiles,
         HIDDEN=hidden_size,

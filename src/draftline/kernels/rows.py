@@ -62,7 +62,7 @@ def empty_rows(like: Tensor, width: int, fp8: bool) -> Rows:
 
 
 def reference_rows(x: Tensor, dtype: torch.dtype, fp8: bool) -> Rows:
-    """Round `x` [rows, width] to `dtype`, or quantise it. The reference of `store_row`; see `store_scale`."""
+    """Round `x` [rows, width] to `dtype`, or quantise it. The reference of `store_row`; see `scale_for`."""
     if not fp8:
         return Rows(x.to(dtype))
     absmax = x.abs().amax(1).float()
@@ -79,13 +79,27 @@ def load_fp32(ptrs: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @jit
-def store_scale(scales_ptr: tl.tensor, row: tl.tensor, absmax: tl.tensor) -> tl.tensor:
-    """Store the smallest power of two that brings `absmax` within FP8's range, and return its inverse."""
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """Return the sigmoid of an fp32 tile in five instructions. `tl.sigmoid` takes eleven, to handle subnormals."""
+    LOG2_E: tl.constexpr = 1.4426950408889634
+    root = tl.rsqrt(1 + tl.exp2(x * -LOG2_E))
+    return root * root
+
+
+@jit
+def scale_for(absmax: tl.tensor) -> tl.tensor:
+    """Return the smallest power of two that brings `absmax` within FP8's range."""
     # 448 is FP8's largest value. The floor is 2^-60, so that two scales multiplied together are still a normal number.
     min_scale = tl.maximum(absmax * (1 / 448), 8.673617379884035e-19)
     # Round up: any mantissa bit carries into the exponent, and then the mantissa is cleared.
     scale_bits = (min_scale.to(tl.int32, bitcast=True) + 0x7FFFFF) & 0x7F800000
-    scale = scale_bits.to(tl.float32, bitcast=True)
+    return scale_bits.to(tl.float32, bitcast=True)
+
+
+@jit
+def store_scale(scales_ptr: tl.tensor, row: tl.tensor, absmax: tl.tensor) -> tl.tensor:
+    """Store the scale of a row whose largest magnitude is `absmax`, and return its inverse."""
+    scale = scale_for(absmax)
     tl.store(scales_ptr + row, scale)
     return 1 / scale
 

@@ -23,13 +23,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from draftline.kernels import tiles
 from draftline.kernels.backend import cdiv
 from draftline.kernels.block_attention import Spans
 from draftline.kernels.span_backward import span_attention_grad_kv_kernel, span_attention_grad_q_kernel
 from draftline.kernels.span_forward import span_attention_forward_kernel
 
 _MAX_PACKED_HEADS = 8
-_LARGE_SHARED_MEMORY = 200_000  # bytes for each multiprocessor: more than an A100 has, less than an H100
 _FP32_TILES = ((32, 32), (16, 16), (16, 8))  # (block_m, block_n); a T4 needs the last for heads of 256
 
 
@@ -50,18 +50,13 @@ class Tilings(NamedTuple):
     grad_kv: Tiling
 
 
-def _shared_memory(device: torch.device) -> int:
-    if device.type != "cuda":
-        return 0
-    return torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
-
-
 @functools.cache
 def _tilings(device: torch.device, dtype: torch.dtype, head_dim: int) -> Tilings:
     """Choose the launch configurations. They are fixed, so that start-up autotunes nothing."""
-    has_large_memory = _shared_memory(device) > _LARGE_SHARED_MEMORY
+    gpu = tiles.describe_gpu(device)
+    has_large_memory = gpu.has_large_shared_memory
     if dtype == torch.float32:
-        return _fp32_tilings(_shared_memory(device), head_dim)
+        return _fp32_tilings(gpu.shared_memory, head_dim)
     if head_dim > 128 and not has_large_memory:
         return Tilings(forward=Tiling(32, 32, 4, 1), grad_q=Tiling(32, 32, 4, 1), grad_kv=Tiling(32, 32, 4, 1))
     if head_dim > 128:

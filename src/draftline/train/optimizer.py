@@ -29,13 +29,13 @@ from draftline.drafter.model import Drafter
 from draftline.drafter.parameters import Treatment, choose_treatments, count_muon_matrices
 from draftline.kernels.adamw import Update, adamw, sum_squares
 from draftline.kernels.compiling import capture, upload
-from draftline.kernels.muon import ELEMENTS_PER_STACK, orthogonalise
+from draftline.kernels.muon import ELEMENTS_PER_STACK
+from draftline.kernels.muon_update import Stack, muon
 
 _ALIGNMENT = 128  # elements; matmul kernels want aligned operands
 _MAX_GRADIENT_NORM = 1.0
 _ADAMW_BETAS = (0.9, 0.95)
 _WEIGHT_DECAY = {Treatment.UNDECAYED: 0.0, Treatment.DECAYED: 0.01, Treatment.MUON: 0.1}
-_MUON_MOMENTUM = 0.95
 _MUON_RMS = 0.2
 
 
@@ -94,13 +94,14 @@ class Optimizer:
         self.state = {name: self._state_of(name) for name in own_names}
         groups = [self._make_group(list(names)) for _, names in groupby(own_names, self._group_key)]
         self._adamw_groups = [group for group in groups if group.treatment != Treatment.MUON]
-        self._muon_groups = [group for group in groups if group.treatment == Treatment.MUON]
+        muon_groups = [group for group in groups if group.treatment == Treatment.MUON]
+        self._muon_stacks = [stack for group in muon_groups for stack in self._stacks(group)]
 
         # Muon is a hundred small launches, which for a small drafter take longer than the work, so it is a CUDA graph
         # that reads its scalars from the device. The runs that capture it change nothing, since all is zero so far.
         self._muon_scalars = self._master.new_zeros(3)
         self._run_muon = self._muon
-        if self._master.is_cuda and self._muon_groups:
+        if self._master.is_cuda and self._muon_stacks:
             self._run_muon = capture([self._muon], self._master.device)[0].replay
 
     def own_shapes(self) -> dict[str, torch.Size]:
@@ -156,31 +157,21 @@ class Optimizer:
         self._gradients.zero_()
 
     def _muon(self) -> None:
-        """Update all of this rank's Muon groups, and clear their gradients."""
-        gradient_scale, decay_factor, step_size = self._muon_scalars
-        for group in self._muon_groups:
-            group.gradient.mul_(gradient_scale)
-            torch.add(group.gradient, group.mean, alpha=_MUON_MOMENTUM, out=group.mean)
-            group.gradient.add_(group.mean, alpha=_MUON_MOMENTUM)  # Nesterov momentum
-            group.master.mul_(decay_factor)
-            master_stacks = self._stacks(group.master, group.first_name)
-            momentum_stacks = self._stacks(group.gradient, group.first_name)
-            for masters, momenta in zip(master_stacks, momentum_stacks, strict=True):
-                directions = orthogonalise(momenta.flatten(0, 1), group.weights.dtype).unflatten(0, momenta.shape[:2])
-                masters.addcmul_(directions, step_size, value=max(masters.shape[2:]) ** 0.5)
-            group.weights.copy_(group.master)
-            group.gradient.zero_()
+        """Update all of this rank's Muon matrices, and clear their gradients."""
+        for stack in self._muon_stacks:
+            muon(stack, self._muon_scalars)
 
-    def _stacks(self, flat: Tensor, name: str) -> tuple[Tensor, ...]:
-        """View a group of parameters shaped like `name` as stacks [parameters, matrices in each, rows, columns].
-
-        A stack's size is limited, because orthogonalising makes several copies of it.
-        """
-        parameter = self._parameters[name]
-        size = self._sizes[name]
-        unpadded = flat.view(-1, size)[:, : parameter.numel()]
-        matrices = unpadded.unflatten(1, (count_muon_matrices(name), -1, parameter.shape[1]))
-        return matrices.split(max(1, ELEMENTS_PER_STACK // size))
+    def _stacks(self, group: _Group) -> list[Stack]:
+        """Cut a Muon group into stacks. Their size is limited, because orthogonalising makes several copies of one."""
+        parameter = self._parameters[group.first_name]
+        size = self._sizes[group.first_name]
+        num_matrices = count_muon_matrices(group.first_name)
+        parts = []
+        for flat in (group.master, group.mean, group.gradient, group.weights):
+            unpadded = flat.view(-1, size)[:, : parameter.numel()]
+            matrices = unpadded.unflatten(1, (num_matrices, -1, parameter.shape[1]))
+            parts.append(matrices.split(max(1, ELEMENTS_PER_STACK // size)))
+        return [Stack(*views) for views in zip(*parts, strict=True)]
 
     def _broadcast_weights(self) -> None:
         for owner, shard in enumerate(self._shards):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftline.kernels.grouped_matmul import grouped_down, grouped_gate_up
+from draftline.kernels.grouped_matmul import grouped_down, grouped_gate_up, interleave_gate_up
 from draftline.kernels.linear import matmul
 from draftline.kernels.routing import choose_experts, combine, group_by_expert
 from draftline.kernels.rows import Rows, quantise
@@ -28,7 +28,7 @@ class Experts:
         self.top_k = module.gate.top_k
         self.renormalises = getattr(module.gate, "norm_topk_prob", True)
         _, self.hidden_size, self.width = module.experts.down_proj.shape
-        self.gate_up = quantise(module.experts.gate_up_proj.detach().flatten(0, 1), settings.fp8)
+        self.gate_up = quantise(interleave_gate_up(module.experts.gate_up_proj.detach()), settings.fp8)
         self.down = quantise(module.experts.down_proj.detach().flatten(0, 1), settings.fp8)
         self.num_active_weights = self.top_k * 3 * self.width * self.hidden_size
 
