@@ -1,6 +1,8 @@
 """The drafter's training step beside its peers': time, memory, profile, scaling, start-up, and `plan`'s forecast.
 
-Each side runs in a process of its own, one after the other. Without a GPU, a tiny size runs.
+A step is one batch forward and backward, and the update by each side's default optimizer: Muon for us, AdamW for the
+peers. Our step with AdamW is timed too. Each side runs in a process of its own, one after the other. Without a GPU,
+a tiny size runs.
 """
 
 import argparse
@@ -36,12 +38,22 @@ _ON_GPU = DEVICE.type == "cuda"
 _MAIN = WORKLOADS["D" if _ON_GPU else "tiny"]
 _SMALL = WORKLOADS["Q" if _ON_GPU else "tiny"]
 _OTHERS = {"D as DFlash2": replace(_MAIN, spec=replace(_MAIN.spec, architecture=DFlash2())), "Q": _SMALL}
+_DEFAULT_OPTIMIZER = "muon"
+
+
+def step_times(forward_backward_ms: float, update_ms: float) -> dict[str, float]:
+    """The time of a whole step, and of its two halves."""
+    return {
+        "step_ms": round(forward_backward_ms + update_ms, 2),
+        "forward_backward_ms": forward_backward_ms,
+        "update_ms": update_ms,
+    }
 
 
 class Ours:
     """What `train` builds, on random weights and features."""
 
-    def __init__(self, workload: Workload, precision: str, optimizer: str = "adamw") -> None:
+    def __init__(self, workload: Workload, precision: str, optimizer: str = _DEFAULT_OPTIMIZER) -> None:
         self.fp8 = precision == "fp8"
         spec = workload.spec
         table = torch.empty(spec.vocab_size, spec.hidden_size, device=DEVICE, dtype=torch.bfloat16)
@@ -53,6 +65,7 @@ class Ours:
         self.build(workload)
 
     def build(self, workload: Workload, **options: Any) -> None:
+        """Make the step for a workload of the same drafter, in place of the last one."""
         self.batch = workload.batch()
         vars(self).pop("step", None)
         start_afresh()
@@ -73,6 +86,7 @@ class Ours:
         self.step.run(self.batch)
 
     def update(self) -> None:
+        """Read the sums back and update the weights, as `train` does."""
         squared_norm = self.optimizer.reduce()
         loss, weight, *_, squared_norm = torch.cat([self.step.totals, squared_norm[None]]).tolist()
         self.step.totals.zero_()
@@ -81,13 +95,14 @@ class Ours:
 
     def time(self, repeats: int = 10, warm_up: int = 3) -> dict[str, float]:
         times = milliseconds(self.forward_backward, self.update, repeats=repeats, warm_up=warm_up)
-        return {"forward_backward_ms": times[0], "update_ms": times[1], "peak_gib": peak_gib(), "loss": self.loss}
+        return {**step_times(*times), "peak_gib": peak_gib(), "loss": self.loss}
 
     def study(self, workload: Workload) -> dict[str, Any]:
         """Time and profile the step, then time it without its CUDA graph and in eager mode."""
         figures: dict[str, Any] = self.time()
         figures["tflops"] = workload.tflop() / figures["forward_backward_ms"] * 1000
         figures["profile_ms"] = profile(self.forward_backward)
+        figures["update_profile_ms"] = profile(self.update)
         self.step.graphs = {}
         figures["without_graph_ms"] = self.time(4, 1)["forward_backward_ms"]
         if not self.fp8:
@@ -101,8 +116,8 @@ def measure_side(side: str, began: float) -> dict[str, Any]:
     if side in PEERS:
         halves = PEERS[side](_MAIN)
         start_afresh()
-        forward_backward, update = milliseconds(*halves)
-        return {"forward_backward_ms": forward_backward, "update_ms": update, "peak_gib": peak_gib()}
+        times = milliseconds(*halves)
+        return {**step_times(*times), "peak_gib": peak_gib()}
     imported = time.time()
     ours = Ours(_MAIN, side)
     ours.forward_backward()
@@ -122,9 +137,8 @@ def measure_side(side: str, began: float) -> dict[str, Any]:
         ours.build(workload)
         figures[name] = ours.time(repeats=1, warm_up=0)  # the capture has warmed it up
     del ours
-    if side == "bf16":
-        start_afresh()
-        figures["D with Muon"] = Ours(_MAIN, side, "muon").time(repeats=2, warm_up=1)
+    start_afresh()
+    figures["D with AdamW"] = Ours(_MAIN, side, "adamw").time(repeats=4, warm_up=1)
     for name, workload in _OTHERS.items():
         start_afresh()
         figures[name] = Ours(workload, side).study(workload)
@@ -150,21 +164,22 @@ def forecast(workload: Workload, precision: str, device: DeviceSpec, measured: d
     """What `plan` expects of the same step, and that over what was measured."""
     num_anchors = workload.num_documents * workload.anchors
     shape = StepShape(workload.spec, workload.num_documents * workload.length, num_anchors, precision)
-    cost = DrafterCost(shape, "adamw", device)
+    cost = DrafterCost(shape, _DEFAULT_OPTIMIZER, device)
     memory_plan = shape.choose_memory_plan(None, None)
     step_ms = 1000 * (cost.batch_seconds(memory_plan, num_anchors, workload.length / 2) + cost.update_seconds(1))
     gib = (cost.resident_bytes(1) + shape.activation_bytes(memory_plan)) / 2**30
     return {
         "step_ms": round(step_ms, 1),
         "peak_gib": round(gib, 2),
-        "time_ratio": round(step_ms / (measured["forward_backward_ms"] + measured["update_ms"]), 2),
+        "time_ratio": round(step_ms / measured["step_ms"], 2),
         "memory_ratio": measured["peak_gib"] and round(gib / measured["peak_gib"], 2),
     }
 
 
 def speedups(ours: dict[str, Any], peer: dict[str, Any]) -> dict[str, float]:
-    """The peer's time over ours, for each half of a step."""
-    return {half: round(peer[f"{half}_ms"] / ours[f"{half}_ms"], 2) for half in ("forward_backward", "update")}
+    """The peer's time over ours, for a whole step and for each half."""
+    parts = ("step", "forward_backward", "update")
+    return {part: round(peer[f"{part}_ms"] / ours[f"{part}_ms"], 2) for part in parts}
 
 
 def main() -> None:
@@ -200,6 +215,7 @@ def main() -> None:
         for peer in arguments.peers:
             if "failed" not in results[peer]:
                 ours[f"times_{peer}"] = speedups(ours["D"], results[peer])
+                ours[f"times_{peer}_with_adamw"] = speedups(ours["D with AdamW"], results[peer])
     report(results, arguments.json)
 
 

@@ -1,8 +1,10 @@
 """The real `train` command on examples/qwen3.6-27b.toml, with a random target of full size, on one large GPU.
 
 The target is stored as published FP8 checkpoints are, which takes 28 GiB of disk; a finished run takes 23 more.
-Colocated, the roles take turns, so each one's rate is its own. With --target-ranks=1 they share the card in two
+Colocated, the roles take turns, so each one's rate is its own. With --target-ranks=1 they share the GPU in two
 processes: then only their memory means anything. Flags that this script does not know go to `train`.
+
+A step here is one batch, which therefore bears a whole update. With --batches-per-step=3 it is the example's own step.
 """
 
 import argparse
@@ -22,6 +24,8 @@ from benchmarks.workloads import target_config
 from tests import tiny
 
 _BLOCK = 128
+_TENSORS_PER_SHARD = 32
+_RECIPE = Path(__file__).parents[1] / "examples/qwen3.6-27b.toml"
 
 
 def stored(name: str, like: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -40,13 +44,16 @@ def stored(name: str, like: torch.Tensor) -> dict[str, torch.Tensor]:
 
 
 def write_target(folder: Path) -> None:
+    """Write the random target and a tokenizer of bytes."""
     config = target_config(tiny=DEVICE.type != "cuda")
     with torch.device("meta"):
         shapes = list(Qwen3_5ForCausalLM(config).state_dict().items())
     folder.mkdir(parents=True, exist_ok=True)
     shard_of = {}
-    for start in range(0, len(shapes), 32):
-        tensors = {key: value for name, like in shapes[start : start + 32] for key, value in stored(name, like).items()}
+    for start in range(0, len(shapes), _TENSORS_PER_SHARD):
+        tensors = {}
+        for name, like in shapes[start : start + _TENSORS_PER_SHARD]:
+            tensors |= stored(name, like)
         save_file(tensors, folder / f"model-{start}.safetensors")
         shard_of |= dict.fromkeys(tensors, f"model-{start}.safetensors")
     plain = [
@@ -72,6 +79,18 @@ def write_data(path: Path) -> None:
     tiny.write_jsonl(path, records)
 
 
+def train(flags: list[str], metrics: Path, kill_after: int | None) -> int:
+    """Run `train` on the example, until it ends or `metrics` has `kill_after` rows. Returns its exit status."""
+    command = [sys.executable, "-m", "draftline", "train", f"--config={_RECIPE}"]
+    command += ["--target-ranks=0", "--drafter-ranks=1", "--batches-per-step=1", "--steps=5", *flags]
+    with subprocess.Popen(command, stdout=sys.stderr) as run:
+        while run.poll() is None:
+            time.sleep(0.2)
+            if kill_after and metrics.exists() and metrics.read_text().count("\n") >= kill_after:
+                run.kill()
+    return run.returncode
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--folder", type=Path, required=True, help="for the target and the data, which are kept")
@@ -79,36 +98,23 @@ def main() -> None:
     parser.add_argument("--kill-after", type=int, help="end the run after this step, without saving")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     arguments, flags = parser.parse_known_args()
-    target, data, metrics = (
-        arguments.folder / "target",
-        arguments.folder / "chat.jsonl",
-        arguments.out / "metrics.jsonl",
-    )
+    target = arguments.folder / "target"
+    data = arguments.folder / "chat.jsonl"
+    metrics = arguments.out / "metrics.jsonl"
     if not data.exists():
         write_target(target)
         write_data(data)
 
-    recipe = Path(__file__).parents[1] / "examples/qwen3.6-27b.toml"
-    command = [sys.executable, "-m", "draftline", "train", f"--config={recipe}", f"--target={target}", f"--data={data}"]
-    command += [f"--out={arguments.out}", "--target-ranks=0", "--drafter-ranks=1", "--batches-per-step=1", "--steps=5"]
-    with subprocess.Popen([*command, *flags], stdout=sys.stderr) as run:
-        while run.poll() is None:
-            time.sleep(0.2)
-            if arguments.kill_after and metrics.exists() and metrics.read_text().count("\n") >= arguments.kill_after:
-                run.kill()
+    paths = [f"--target={target}", f"--data={data}", f"--out={arguments.out}"]
+    exit_status = train([*paths, *flags], metrics, arguments.kill_after)
     rows = [json.loads(line) for line in metrics.read_text().splitlines()]
     last = rows[-1]
-    projected = min(5 * last["target_tokens_per_second"], 3 * last["drafter_tokens_per_second"])
-    results = {
-        "flags": flags,
-        "exit_status": run.returncode,
-        "losses": [row["loss"] for row in rows],
-        "last_step": last,
-    }
-    report(
-        results | ({} if "target_waiting" in last else {"projected_5_and_3_tokens_per_second": projected}),
-        arguments.json,
-    )
+    results = {"flags": flags, "exit_status": exit_status, "losses": [row["loss"] for row in rows], "last_step": last}
+    is_colocated = "target_waiting" not in last
+    if is_colocated:
+        projected = min(5 * last["target_tokens_per_second"], 3 * last["drafter_tokens_per_second"])
+        results["projected_5_and_3_tokens_per_second"] = projected
+    report(results, arguments.json)
 
 
 if __name__ == "__main__":
