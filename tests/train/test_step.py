@@ -206,5 +206,6 @@ def test_less_memory_means_smaller_passes_and_only_then_recomputing():
         memory_plan = shape.choose_memory_plan(free, None)
         assert memory_plan == MemoryPlan(4096, 5) or shape.activation_bytes(memory_plan) < free
         chosen.append(memory_plan)
-    assert list(dict.fromkeys(chosen)) == [(16384, 0), (8192, 0), (4096, 0), (4096, 2), (4096, 3), (4096, 4), (4096, 5)]
+    smaller_passes = [(16384, 0), (12288, 0), (8192, 0), (6144, 0), (4096, 0)]
+    assert list(dict.fromkeys(chosen)) == [*smaller_passes, (4096, 2), (4096, 3), (4096, 4), (4096, 5)]
     assert shape.choose_memory_plan(0, False).num_recomputed == 0

@@ -16,7 +16,7 @@ from draftline.kernels.rows import FP8_ALIGNMENT
 from draftline.system.hardware import DTYPES
 from draftline.target.fast.features import TOKENS_AT_A_TIME
 
-_SLOTS_PER_PASS = (16384, 8192, 4096)  # beyond the first, matmuls get no faster
+_SLOTS_PER_PASS = (16384, 12288, 8192, 6144, 4096)  # beyond the first, matmuls get no faster
 _FRAGMENTATION = 1.1  # what the allocator holds, over what is in use
 _STREAM_COPIES = 8  # rows of the hidden size for each slot, outside the layers: the stream, the loss, their gradients
 _CONTEXT_COPIES = 5  # the same for each token of the context: projected, normed, and their gradients
