@@ -53,7 +53,7 @@ def ranks(layout):
 def test_a_target_of_235_gb_gets_half_of_each_node(huge, caplog):
     caplog.set_level("INFO", "draftline")
     forecast = plan(PlanConfig(**huge, card="h200", gpus=16, drafter_ranks=8, token_budget=49152))
-    assert "would take 43" in caplog.text and "features will come from vLLM" in caplog.text
+    assert "would take 218 GiB in fp8" in caplog.text and "features will come from vLLM" in caplog.text
     best = forecast.recommended
     assert ranks(best) == (8, 8) and forecast.target_precision == "fp8"
     assert 220 / 4 < best.target_memory_gib < 126

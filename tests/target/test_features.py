@@ -20,7 +20,7 @@ from tests.helpers import CPU, error, make_batch
 
 TAPS = (0, 2)
 BATCH, PROBE = make_batch((70, 3, 1, 29, 66), 192, 0), make_batch((20, 5, 9), 40, 0, seed=1)
-FAST = ("llama", "qwen3", "qwen3_5", "qwen3_5_wrapped")
+FAST = ("llama", "qwen3", "qwen3_5", "qwen3_5_wrapped", "qwen3_moe", "qwen3_5_moe")
 
 
 def load(folder, device=CPU, precision="fp32"):
@@ -75,9 +75,9 @@ def test_long_batches_go_through_in_pieces(targets, monkeypatch):
     [
         ({"shard_size": "100KB"}, True),
         ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}}, True),
-        ({"attention_bias": True}, False),
+        ({"attention_bias": True}, True),
         ({"hidden_act": "gelu"}, False),
-        ({"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, False),
+        ({"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, True),
     ],
 )
 def test_unusual_configs_stay_exact(tmp_path, changes, has_fast_path):
@@ -88,7 +88,7 @@ def test_unusual_configs_stay_exact(tmp_path, changes, has_fast_path):
 
 def test_nothing_after_the_last_tap_is_kept(targets):
     assert len(load(targets("qwen3")).layers) == 3
-    names = [name for name, _ in load(targets("qwen3_moe")).decoder.named_parameters()]
+    names = [name for name, _ in load(targets("gemma2")).decoder.named_parameters()]
     assert any("layers.2." in name for name in names) and not any(
         "layers.3." in name or "head" in name for name in names
     )

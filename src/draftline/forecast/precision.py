@@ -31,8 +31,8 @@ def with_hardware_defaults(config: TrainConfig, source: Source, device: DeviceSp
                 "in FP8 already. Use bf16."
             )
         raise InputError(
-            f"--target-precision fp8 is for dense Llama, Qwen3 and Qwen3.5 models of the usual make, and {source.name} "
-            f"({source.text.model_type}) is not one. Use bf16."
+            f"--target-precision fp8 is for Llama, Mistral, Qwen2.5, Qwen3 and Qwen3.5 models of the usual make, and "
+            f"{source.name} ({source.text.model_type}) is not one. Use bf16."
         )
     if config.precision == "fp8":
         _check_fp8_drafter(config, source)

@@ -65,8 +65,13 @@ class Family(NamedTuple):
 # By the language model's `model_type`.
 FAMILIES = {
     "llama": Family(),
+    "ministral": Family(reads_sliding_window=True),
+    "mistral": Family(reads_sliding_window=True),
+    "qwen2": Family(reads_sliding_window=True),
     "qwen3": Family(reads_sliding_window=True),
+    "qwen3_moe": Family(reads_sliding_window=True),
     "qwen3_5_text": Family(norm_offset=1, reads_partial_rotary=True),
+    "qwen3_5_moe_text": Family(norm_offset=1, reads_partial_rotary=True),
 }
 
 
@@ -91,11 +96,12 @@ def has_fast_path(config: Any) -> bool:
         return False
     head_dim = _head_dim(config)
     layer_types = set(getattr(config, "layer_types", None) or ())
+    if family.reads_sliding_window:
+        layer_types.discard("sliding_attention")
     return (
         config.hidden_act == "silu"
         and head_dim == power_of_two(head_dim)
         and head_dim >= 16
-        and not getattr(config, "attention_bias", False)
         and not getattr(config, "mlp_bias", False)
         and layer_types <= _LAYER_TYPES
         and config.rope_parameters.get("rope_type", "default") in _STATIC_ROPE_TYPES
