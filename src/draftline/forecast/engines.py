@@ -26,7 +26,7 @@ from draftline.target.features import can_run_in_fp8, why_not_builtin
 from draftline.target.serving import describe_served_model
 from draftline.target.source import Source
 
-_EXPORT_SHARE = 0.8  # of vLLM's plain prefill rate
+_EXPORT_SHARE = 0.9  # of vLLM's plain prefill rate
 _EXPORT_BYTES_PER_SECOND = 4e9  # through one copy's files
 _HOST_TO_DEVICE_BYTES_PER_SECOND = 20e9
 _GIB = 2**30
