@@ -36,3 +36,11 @@ def first_format(tmp_path, monkeypatch):
     shutil.unpack_archive(Path(__file__).with_name("format_1.tar.xz"), tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     return tmp_path / "run"
+
+
+@pytest.fixture
+def second_format(first_format, tmp_path):
+    """The same job as 0.2.0 left it, with the same target and data."""
+    shutil.rmtree(first_format)
+    shutil.unpack_archive(Path(__file__).with_name("format_2.tar.xz"), tmp_path, filter="data")
+    return first_format

@@ -91,7 +91,7 @@ def test_each_launch_is_recorded_without_keys(command, stopped, monkeypatch):
     assert "--eager" not in first["command"]
     assert [name for name, data in contents(stopped).items() if data and b"sk-secret" in data] == []
     versions = [read_json(stopped / name)["format_version"] for name in ("run.json", "result.json", "validation.json")]
-    assert versions == [2, 1, 1]
+    assert versions == [3, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -123,6 +123,13 @@ def test_the_first_format_keeps_its_split_and_gains_the_full_fingerprint(first_f
     assert read_json(first_format / "run.json")["split"] == "record"
     change_one_embedding(tmp_path / "target")
     assert launch("--config=run/config.toml") == 2 and "other weights" in capsys.readouterr().err
+
+
+def test_the_second_format_goes_on_as_it_began(second_format, tmp_path):
+    assert launch("--config=run/config.toml", stop_at=3) == STOPPED
+    assert launch("--config=run/config.toml") == 0
+    assert read_losses(second_format) == pytest.approx(read_json(tmp_path / "losses.json"), abs=1e-4)
+    assert read_json(second_format / "run.json")["split"] == "content"
 
 
 def test_a_new_run_holds_out_no_duplicate_of_what_it_trains_on(command, tmp_path, monkeypatch):

@@ -83,6 +83,7 @@ class TrainConfig(AnswerOptions):
         "the data's tokens, or those that the target finds likeliest (default: recorded; argmax for foreign answers)",
         None,
     )
+    feature_scaling: bool | None = option("train on features whose channels have the same size (default: no)", None)
 
     precision: Literal["fp32", "bf16", "fp8"] | None = option(
         "the drafter's precision (default: bf16 on a GPU, fp32 on a CPU)", None

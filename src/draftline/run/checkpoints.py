@@ -26,7 +26,7 @@ from draftline.run.paths import RunPaths
 from draftline.system.files import check_version, flush_to_disk, publish_folder, remove_scratch, scratch, write_json
 from draftline.system.progress import log
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has no feature scales
 NUM_KEPT = 3
 
 _MANIFEST = "manifest.json"
@@ -58,6 +58,7 @@ class Position:
     skipped_in_a_row: int = 0
     best_step: int | None = None  # whose drafter is the export, chosen by validation
     best_acceptance_length: float = 0.0
+    feature_exponents: list[int] | None = None  # log2 of the features' scales, once the first batch has given them
 
 
 def save(run: RunPaths, optimizer: ShardedState, position: Position) -> None:

@@ -59,7 +59,8 @@ class Recipe:
     loss: str
     slot_weights: str
     labels: str
-    answers: str = "own"  # what a run.json that lacks it means
+    answers: str = "own"  # these two defaults are what a run.json without them means
+    feature_scaling: bool = False
     extensions: Sequence[Extension] = ()  # oldest first; the one field that is no option
 
     @property

@@ -8,6 +8,7 @@ from draftline.run.job import Job
 from draftline.system.files import json_text, remove
 from draftline.system.progress import log
 from draftline.target.source import Source
+from draftline.train.feature_scales import FeatureScales
 from draftline.train.validation import Validation
 
 VALIDATION_FORMAT_VERSION = 1
@@ -16,10 +17,11 @@ VALIDATION_FORMAT_VERSION = 1
 class BestDrafter:
     """Decides which of the drafter's states is exported. Only the main rank has one."""
 
-    def __init__(self, job: Job, source: Source, drafter: Drafter) -> None:
+    def __init__(self, job: Job, source: Source, drafter: Drafter, scales: FeatureScales) -> None:
         self._folder = job.folder
         self._source = source
         self._drafter = drafter
+        self._scales = scales
         self.export = exported.read_export(self._folder)
 
     def offer(self, step: int, validation: Validation | None) -> None:
@@ -62,4 +64,5 @@ class BestDrafter:
     def _stage(self) -> None:
         staging = exported.staging_folder(self._folder)
         remove(staging)
-        zlab.export(self._drafter, staging)
+        with self._scales.folded():
+            zlab.export(self._drafter, staging)

@@ -34,6 +34,7 @@ from draftline.target.weights import SharedWeights, Weights
 from draftline.train.authorship import authorship_probe, warn_if_foreign
 from draftline.train.best import BestDrafter
 from draftline.train.engines import features_from_vllm
+from draftline.train.feature_scales import FeatureScales
 from draftline.train.loop import Listener, Loop
 from draftline.train.nodes import check_same_target
 from draftline.train.optimizer import Optimizer
@@ -100,18 +101,20 @@ class _Role:
             shared_weights = Weights(self.source).read_shared(self.dtype)
             drafter = Drafter(job.spec, self.device, shared_weights.head.dtype)
             optimizer = Optimizer(drafter, self.network.drafters, job.recipe.optimizer)
-            best = BestDrafter(job, self.source, drafter) if self.is_main_rank else None
+            scales = FeatureScales(drafter)
+            best = BestDrafter(job, self.source, drafter, scales) if self.is_main_rank else None
             if self.start.restore_step:
-                checkpoints.load(job.folder, self.start.restore_step, optimizer)
+                scales.set(checkpoints.load(job.folder, self.start.restore_step, optimizer).feature_exponents)
                 if best:
                     best.restore()
             position = self._load_weights(optimizer, shared_weights)
+            scales.set(position.feature_exponents)
             if self.is_main_rank:
                 check_export(drafter, scratch(job.folder.checkpoints / "preflight"))
             step = Step(drafter, shared_weights, optimizer.gradients, self._step_options())
         if self.is_main_rank:
             log.info(_describe_drafter(job, drafter, step))
-        trainer = Trainer(job, self.stream, feed, step, optimizer, position)
+        trainer = Trainer(job, self.stream, feed, step, optimizer, position, scales)
         with self.stop.listening():
             Loop(trainer, best, self.stop, listen).run(bool(self.start.lacks_validation))
 

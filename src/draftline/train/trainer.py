@@ -7,12 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from draftline.data.schedule import Batch
 from draftline.distributed.exchange import Feed
 from draftline.distributed.layout import WorkItem
 from draftline.run.checkpoints import Position
 from draftline.run.job import Job
 from draftline.run.metrics import Row
 from draftline.system.hardware import synchronize
+from draftline.train.feature_scales import FeatureScales, measure_exponents
 from draftline.train.optimizer import Optimizer
 from draftline.train.step import Step
 from draftline.train.stream import WorkStream
@@ -56,6 +58,7 @@ class Trainer:
     step: Step
     optimizer: Optimizer
     position: Position
+    scales: FeatureScales
 
     def train_step(self) -> Outcome:
         """Go on to the next step. Its update is skipped if the loss or the gradient is not finite."""
@@ -105,8 +108,15 @@ class Trainer:
         tokens = 0
         for item in items:
             self.feed.reach(item)
+            batch = None
             if self.job.layout.drafter_of(item) == own_rank:
-                tokens += self._run_batch(item, accepted)
+                batch = self.stream.batch(item)
+                self.feed.fill(item, batch, self.step.features)
+            if self.job.recipe.feature_scaling and self.position.feature_exponents is None:
+                self._settle_scales(item, batch)
+            if batch is not None:
+                self._run_batch(item, batch, accepted)
+                tokens += batch.num_tokens
         rank_group.gather()
 
         squared_norm = self.optimizer.reduce() if accepted is None else self.step.totals.new_zeros(())
@@ -114,10 +124,30 @@ class Trainer:
         self.step.totals.zero_()
         return Sums(*rank_group.gather([*own_sums, tokens]).sum(0).tolist())
 
-    def _run_batch(self, item: WorkItem, accepted: Tensor | None) -> int:
-        """Returns the number of tokens in the batch."""
-        batch = self.stream.batch(item)
-        self.feed.fill(item, batch, self.step.features)
+    def _settle_scales(self, item: WorkItem, batch: Batch | None) -> None:
+        """Measure the feature scales on the run's first item, for all ranks. Only its own rank has its `batch`."""
+        rank_group = self.optimizer.rank_group
+        features = self.step.features[:, : self.job.spec.feature_size]
+        exponents = features.new_zeros(features.shape[1], dtype=torch.float32)
+        if batch is not None:
+            exponents = measure_exponents(batch, features)
+        rank_group.broadcast(rank_group.ranks.index(self.job.layout.drafter_of(item)), exponents)
+        self.position.feature_exponents = exponents.int().tolist()
+        self.scales.set(self.position.feature_exponents)
+        if self.job.recipe.init_from:  # whose weights are made for plain features
+            self.optimizer.load(self._read_unfolded, self.optimizer.num_updates)
+            self.step.weights_changed()
+
+    def _read_unfolded(self, name: str, part: str) -> Tensor | None:
+        """For `Optimizer.load`: the master of `fc` for scaled features. All else stays."""
+        if (name, part) != ("fc.weight", "master"):
+            return None
+        assert self.scales.values is not None
+        return self.optimizer.state[name][part] / self.scales.values
+
+    def _run_batch(self, item: WorkItem, batch: Batch, accepted: Tensor | None) -> None:
+        """Run the batch whose features have just been filled."""
+        self.scales.apply(self.step.features)
         if accepted is None:
             self.step.run(batch)
         else:
@@ -125,4 +155,3 @@ class Trainer:
         self.optimizer.rank_group.watchdog.progress()
         if self.job.layout.size > 1:  # so that this rank's own work is not counted as waiting for others
             synchronize(self.step.totals.device)
-        return batch.num_tokens
