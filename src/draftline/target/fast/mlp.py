@@ -8,7 +8,6 @@ from torch import Tensor
 from draftline.kernels.linear import matmul
 from draftline.kernels.rows import Rows
 from draftline.kernels.swiglu import swiglu
-from draftline.kernels.swiglu_matmul import fuses_swiglu, swiglu_matmul
 from draftline.target.fast.parts import LayerSettings, stack_weights
 
 
@@ -22,9 +21,6 @@ class DenseMlp:
         self.num_active_weights = self.gate_up.values.numel() + self.down.values.numel()
 
     def __call__(self, normed: Rows, dtype: torch.dtype) -> Tensor:
-        if fuses_swiglu(self.gate_up):
-            activated = swiglu_matmul(normed, self.gate_up)
-        else:
-            # The first matmul's result is the layer's largest tensor. Left unnamed, it is freed before the second.
-            activated = swiglu(matmul(normed, self.gate_up, dtype), self.fp8)
+        # The first matmul's result is the layer's largest tensor. Left unnamed, it is freed before the second.
+        activated = swiglu(matmul(normed, self.gate_up, dtype), self.fp8)
         return matmul(activated, self.down, dtype)
