@@ -85,6 +85,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--max-length", type=int, default=4096, help="of the long documents; mixed ones reach half")
     parser.add_argument("--vllm", help="its executable, as for `train`")
     parser.add_argument("--engine-args", default="")
+    if DEVICE.type != "cuda":
+        parser.set_defaults(sides=["draftline"], layers=8, token_budget=512, max_length=256)
     return parser.parse_args()
 
 

@@ -107,6 +107,8 @@ def main() -> None:
 
     paths = [f"--target={target}", f"--data={data}", f"--out={arguments.out}"]
     exit_status = train([*paths, *flags], metrics, arguments.kill_after)
+    if not metrics.exists():  # `train` has said why
+        sys.exit(exit_status)
     rows = [json.loads(line) for line in metrics.read_text().splitlines()]
     last = rows[-1]
     results = {"flags": flags, "exit_status": exit_status, "losses": [row["loss"] for row in rows], "last_step": last}
