@@ -50,3 +50,10 @@ def test_a_resumed_run_and_a_restored_export_keep_the_scales(command, scaled, tm
     shutil.rmtree(folder / "drafter")
     assert command(folder, "--steps=2") == 0
     assert weights(folder) == weights(scaled)
+
+
+def test_every_drafter_rank_takes_the_first_batchs_scales(command, tmp_path, warm_children):
+    flags = ["--steps=2", "--feature-scaling", "--batches-per-step=2"]
+    assert command(tmp_path / "one", *flags) == 0
+    assert command(tmp_path / "two", *flags, "--target-ranks=0", "--drafter-ranks=2") == 0
+    assert read_losses(tmp_path / "two") == pytest.approx(read_losses(tmp_path / "one"), rel=1e-5)
