@@ -17,6 +17,7 @@ import torch
 from draftline.drafter.arch.protocol import BatchWork
 from draftline.drafter.model import Drafter
 from draftline.drafter.parameters import Treatment, choose_treatments, count_muon_matrices
+from draftline.forecast.experts import routing_seconds
 from draftline.forecast.memory import MemoryPlan, StepShape
 from draftline.kernels.muon import ELEMENTS_PER_STACK
 from draftline.system.gpus import DeviceSpec
@@ -295,7 +296,8 @@ class TargetCost:
         traffic = num_tokens * accesses_per_token * DTYPES[self.precision].itemsize
         num_launches = _TARGET_LAUNCHES * self.num_layers
         if self.has_fast_path and self.device.is_gpu:
-            return _seconds(self.device, flops, text.hidden_size, traffic, num_launches)
+            routing = routing_seconds(text, self.num_layers, self.precision, self.device, num_tokens)
+            return _seconds(self.device, flops, text.hidden_size, traffic, num_launches) + routing
         device_seconds = _seconds(self.device, flops, text.hidden_size, _UNFUSED_TRAFFIC * traffic, num_launches)
         host_seconds = _TARGET_UNFUSED_CALLS * self.num_layers * _SECONDS_PER_CALL
         return max(device_seconds, host_seconds)

@@ -10,7 +10,6 @@ from draftline.distributed.layout import Layout
 from draftline.drafter.spec import DrafterSpec
 from draftline.errors import InputError
 from draftline.forecast.costs import DrafterCost, TargetCost
-from draftline.forecast.experts import routing_seconds
 from draftline.forecast.memory import StepShape
 from draftline.run.checkpoints import NUM_KEPT
 from draftline.run.recipe import Recipe
@@ -162,8 +161,7 @@ class Estimator:
 
     def _target_seconds(self, layout: Layout) -> float:
         """The time that one device takes for the features of a batch."""
-        num_tokens = self.shape.token_budget
-        return self.target.batch_seconds(num_tokens, self.batches.context) + routing_seconds(self.target, num_tokens)
+        return self.target.batch_seconds(self.shape.token_budget, self.batches.context)
 
     def _feature_share(self, layout: Layout, num_batches: int, step_seconds: float) -> float:
         """A rank of the target's own counts in full, also while it waits."""

@@ -4,9 +4,10 @@ Each expert's rows are padded to whole tiles, and every routed row goes through 
 """
 
 import math
+from typing import Any
 
-from draftline.forecast.costs import TargetCost
 from draftline.kernels.routing import TILE_ROWS
+from draftline.system.gpus import DeviceSpec
 from draftline.system.hardware import DTYPES
 from draftline.target.fast.features import TOKENS_AT_A_TIME
 
@@ -17,11 +18,9 @@ _QUANTISE_BYTES = 2  # in FP8, the activation is written and read once more
 _ROUTING_SECONDS = 80e-6  # of a layer's small kernels
 
 
-def routing_seconds(target: TargetCost, num_tokens: int) -> float:
-    """The time to add to `target.batch_seconds`. It is 0 unless the grouped matmuls run."""
-    text = target.text
-    device = target.device
-    if not (target.has_fast_path and device.is_gpu and hasattr(text, "moe_intermediate_size")):
+def routing_seconds(text: Any, num_layers: int, precision: str, device: DeviceSpec, num_tokens: int) -> float:
+    """That time on a GPU, for the language model whose config is `text`. It is 0 for one without experts."""
+    if not hasattr(text, "moe_intermediate_size"):
         return 0.0
     num_pieces = math.ceil(num_tokens / TOKENS_AT_A_TIME)
     num_routed = num_tokens / num_pieces * text.num_experts_per_tok
@@ -30,10 +29,10 @@ def routing_seconds(target: TargetCost, num_tokens: int) -> float:
 
     expert_weights = _MATRICES_PER_EXPERT * text.hidden_size * text.moe_intermediate_size
     padding_flops = _FLOPS_PER_WEIGHT * expert_weights * (num_padded - num_routed)
-    row_bytes = _ACCESSES * (text.hidden_size + text.moe_intermediate_size) * DTYPES[target.precision].itemsize
-    if target.precision == "fp8":
+    row_bytes = _ACCESSES * (text.hidden_size + text.moe_intermediate_size) * DTYPES[precision].itemsize
+    if precision == "fp8":
         row_bytes += _QUANTISE_BYTES * text.moe_intermediate_size
 
-    seconds = padding_flops / (1e12 * device.tflops[target.precision])
+    seconds = padding_flops / (1e12 * device.tflops[precision])
     seconds += num_padded * row_bytes / device.bandwidth
-    return num_pieces * target.num_layers * (seconds + _ROUTING_SECONDS)
+    return num_pieces * num_layers * (seconds + _ROUTING_SECONDS)
