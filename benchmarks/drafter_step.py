@@ -29,6 +29,7 @@ from draftline.drafter.model import Drafter
 from draftline.forecast.costs import DrafterCost
 from draftline.forecast.measure import measure_device
 from draftline.forecast.memory import StepShape
+from draftline.run.recipe import DEFAULT_OPTIMIZER
 from draftline.system.gpus import DeviceSpec
 from draftline.target.weights import SharedWeights
 from draftline.train.optimizer import Optimizer
@@ -38,7 +39,6 @@ _ON_GPU = DEVICE.type == "cuda"
 _MAIN = WORKLOADS["D" if _ON_GPU else "tiny"]
 _SMALL = WORKLOADS["Q" if _ON_GPU else "tiny"]
 _OTHERS = {"D as DFlash2": replace(_MAIN, spec=replace(_MAIN.spec, architecture=DFlash2())), "Q": _SMALL}
-_DEFAULT_OPTIMIZER = "muon"
 
 
 def step_times(forward_backward_ms: float, update_ms: float) -> dict[str, float]:
@@ -53,7 +53,7 @@ def step_times(forward_backward_ms: float, update_ms: float) -> dict[str, float]
 class Ours:
     """What `train` builds, on random weights and features."""
 
-    def __init__(self, workload: Workload, precision: str, optimizer: str = _DEFAULT_OPTIMIZER) -> None:
+    def __init__(self, workload: Workload, precision: str, optimizer: str = DEFAULT_OPTIMIZER) -> None:
         self.fp8 = precision == "fp8"
         spec = workload.spec
         table = torch.empty(spec.vocab_size, spec.hidden_size, device=DEVICE, dtype=torch.bfloat16)
@@ -164,7 +164,7 @@ def forecast(workload: Workload, precision: str, device: DeviceSpec, measured: d
     """What `plan` expects of the same step, and that over what was measured."""
     num_anchors = workload.num_documents * workload.anchors
     shape = StepShape(workload.spec, workload.num_documents * workload.length, num_anchors, precision)
-    cost = DrafterCost(shape, _DEFAULT_OPTIMIZER, device)
+    cost = DrafterCost(shape, DEFAULT_OPTIMIZER, device)
     memory_plan = shape.choose_memory_plan(None, None)
     step_ms = 1000 * (cost.batch_seconds(memory_plan, num_anchors, workload.length / 2) + cost.update_seconds(1))
     gib = (cost.resident_bytes(1) + shape.activation_bytes(memory_plan)) / 2**30

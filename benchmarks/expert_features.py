@@ -11,17 +11,18 @@ import argparse
 import json
 import time
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from benchmarks import engine_features
 from benchmarks.measuring import DEVICE, now, peak_gib, profile, report, start_afresh
+from benchmarks.shards import write_shards
 from draftline.config import TargetOptions
 from draftline.data.schedule import Batch, assemble
 from draftline.kernels.rows import quantise
@@ -113,18 +114,10 @@ def write_checkpoint(folder: Path, num_layers: int, fp8: bool) -> None:
     (folder / "config.json").write_text(json.dumps(config))
     source = Source.open(TargetOptions(target=str(folder)))
     source.tensors = {}  # none is stored yet
-    shapes = list(Weights(source).expected_shapes().items())
+    shapes = Weights(source).expected_shapes()
 
     torch.manual_seed(0)
-    weight_map = {}
-    for start in range(0, len(shapes), _TENSORS_PER_SHARD):
-        shard = f"model-{start // _TENSORS_PER_SHARD:05}.safetensors"
-        tensors = {}
-        for name, shape in shapes[start : start + _TENSORS_PER_SHARD]:
-            tensors |= random_tensors(name, shape, fp8)
-        save_file(tensors, folder / shard, {"format": "pt"})
-        weight_map |= dict.fromkeys(tensors, shard)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    write_shards(folder, shapes, partial(random_tensors, fp8=fp8), _TENSORS_PER_SHARD)
 
 
 def make_workloads(options: argparse.Namespace, vocab_size: int) -> dict[str, list[Batch]]:

@@ -16,10 +16,10 @@ import time
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5ForCausalLM
 
 from benchmarks.measuring import DEVICE, report, start_afresh
+from benchmarks.shards import write_shards
 from benchmarks.workloads import target_config
 from tests import tiny
 
@@ -47,17 +47,13 @@ def write_target(folder: Path) -> None:
     """Write the random target and a tokenizer of bytes."""
     config = target_config(tiny=DEVICE.type != "cuda")
     with torch.device("meta"):
-        shapes = list(Qwen3_5ForCausalLM(config).state_dict().items())
+        shapes = Qwen3_5ForCausalLM(config).state_dict()
     folder.mkdir(parents=True, exist_ok=True)
-    shard_of = {}
-    for start in range(0, len(shapes), _TENSORS_PER_SHARD):
-        tensors = {}
-        for name, like in shapes[start : start + _TENSORS_PER_SHARD]:
-            tensors |= stored(name, like)
-        save_file(tensors, folder / f"model-{start}.safetensors")
-        shard_of |= dict.fromkeys(tensors, f"model-{start}.safetensors")
+    shard_of = write_shards(folder, shapes, stored, _TENSORS_PER_SHARD)
     plain = [
-        name.removesuffix(".weight") for name, like in shapes if like.ndim == 2 and f"{name}_scale_inv" not in shard_of
+        name.removesuffix(".weight")
+        for name, like in shapes.items()
+        if like.ndim == 2 and f"{name}_scale_inv" not in shard_of
     ]
     config.quantization_config = {
         "quant_method": "fp8",
@@ -66,7 +62,6 @@ def write_target(folder: Path) -> None:
     }
     config.save_pretrained(folder)
     tiny.make_tokenizer().save_pretrained(folder)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": shard_of}))
     start_afresh()
 
 

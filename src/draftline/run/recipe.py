@@ -20,7 +20,7 @@ from draftline.target.source import Source
 
 DEFAULT_EPOCHS = 3
 _DEFAULT_WINDOW = 2048
-_DEFAULT_OPTIMIZER = "muon"
+DEFAULT_OPTIMIZER = "muon"
 _FOREIGN_DEFAULTS = {"loss": "kl", "labels": "argmax"}
 _MIN_CPU_BUDGET = 384  # between these two, a CPU's batches are as small as the longest document allows
 _MAX_CPU_BUDGET = 2048
@@ -154,7 +154,7 @@ def _defaults(config: TrainConfig, source: Source, on_gpu: bool) -> dict[str, An
     budget = sizes["token_budget"]
     return sizes | {
         "steps": 0,
-        "learning_rate": _default_learning_rate(config.optimizer or _DEFAULT_OPTIMIZER, hidden_size),
+        "learning_rate": _default_learning_rate(config.optimizer or DEFAULT_OPTIMIZER, hidden_size),
         "batches_per_step": 0,
         "max_length": min(budget, _max_positions(source, budget)),
         "window": _DEFAULT_WINDOW,
@@ -162,7 +162,7 @@ def _defaults(config: TrainConfig, source: Source, on_gpu: bool) -> dict[str, An
         "causal": True,
         "architecture": DEFAULT_ARCHITECTURE.name,
         "init_from": None,
-        "optimizer": _DEFAULT_OPTIMIZER,
+        "optimizer": DEFAULT_OPTIMIZER,
         "loss": "ce",
         "slot_weights": "dpace",
         "labels": "recorded",
