@@ -54,7 +54,9 @@ def in_memory_name(module):
     return module.replace("language_model.model.", "model.language_model.").replace("backbone.", "model.")
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_5_wrapped", "qwen3_moe", "gemma3_wrapped", "nemotron_h"])
+@pytest.mark.parametrize(
+    "family", ["llama", "qwen3_5_wrapped", "qwen3_moe", "glm4_moe", "gemma3_wrapped", "nemotron_h"]
+)
 def test_an_adapter_equals_its_merged_copy(targets, tmp_path, family):
     adapter, merged = adapter_and_merged_copy(targets(family), tmp_path, in_memory_name)
     assert_computes_as(open_source(targets(family), adapter), merged)

@@ -85,12 +85,14 @@ FP8_FORMS = {
         ("qwen3_moe", "per tensor"),
         ("qwen3_moe", "partial blocks"),
         ("gemma2", "compressed-tensors blocks"),
+        ("deepseek_v3", "partial blocks"),
+        ("glm4_moe", "per tensor"),
     ],
 )
 def test_fp8_equals_its_dequantised_copy(targets, tmp_path, family, form):
     fp8, dequantised = fp8_copies(targets(family), tmp_path, **FP8_FORMS[form])
     assert open_source(fp8).quantisation == "fp8"
-    assert takes_fast_path(open_source(fp8)) == (family != "gemma2")
+    assert takes_fast_path(open_source(fp8)) == (family in ("llama", "qwen3_5_wrapped", "qwen3_moe"))
     assert_computes_as(fp8, dequantised)
 
 

@@ -18,6 +18,7 @@ from draftline.target.preflight import relative_error
 from tests import tiny
 from tests.helpers import CPU, error, make_batch
 from tests.target.checkpoints import edited_copy, open_source, read_tensors
+from tests.target.test_features import alone, packed
 
 TAPS = (0, 1)
 BATCH = make_batch((40, 3, 1, 29), 80, 0)
@@ -66,22 +67,13 @@ def load(folder, device=CPU, precision="fp32"):
     return target
 
 
-def features(target, batch=BATCH):
-    out = torch.full((len(batch.tokens), 128), torch.nan, device=target.embedding.device)
-    target.write_features(batch, out)
-    return out[: batch.num_tokens].cpu()
+def features(target):
+    return packed(target, target.embedding.device, BATCH)
 
 
 @functools.cache
-@torch.no_grad()
 def plain_features(folder, kind="cpu"):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(kind)
-    documents = []
-    for start, end in BATCH.extents():
-        tokens = torch.tensor(BATCH.tokens[None, start:end], device=model.device)
-        states = model(tokens, output_hidden_states=True).hidden_states
-        documents.append(torch.cat([states[tap + 1][0] for tap in TAPS], 1))
-    return torch.cat(documents).cpu()
+    return alone(folder, torch.device(kind), BATCH, TAPS)
 
 
 @DEVICES

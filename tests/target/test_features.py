@@ -35,13 +35,13 @@ def packed(target, device=CPU, batch=BATCH):
 
 
 @torch.no_grad()
-def alone(folder, device=CPU, batch=BATCH):
+def alone(folder, device=CPU, batch=BATCH, taps=TAPS):
     model, rows = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(device), []
     for start, end in batch.extents():
         states = model(
             torch.tensor(batch.tokens[None, start:end], device=device), output_hidden_states=True
         ).hidden_states
-        rows.append(torch.cat([states[tap + 1][0] for tap in TAPS], 1))
+        rows.append(torch.cat([states[tap + 1][0] for tap in taps], 1))
     return torch.cat(rows).cpu()
 
 
