@@ -19,7 +19,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 _KINDS = {
     "matmuls": ("nvjet", "gemm", "cutlass", "cublas", "_matmul_kernel", "_gate_up_kernel", "_down_kernel"),
     "attention": ("span_attention", "flex", "flash", "fmha", "sdpa"),
-    "delta rule": ("chunk_", "_short_conv"),
+    "delta rule": ("chunk_", "_short_conv", "_delta_gates"),
     "softmax": ("_cross_entropy_kernel", "_distil"),
     "quantising": ("_quantise", "_transpose"),
     "norms and activations": ("_norm", "_swiglu", "_gated"),

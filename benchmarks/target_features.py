@@ -1,6 +1,6 @@
 """Features of a random model of Qwen3.6-27B's shape, by transformers and by our fast path, in one run.
 
-On a GPU both sides need fla: pip install fla-core einops. Without a GPU, a tiny size runs.
+On a GPU transformers needs fla: pip install fla-core einops. Without a GPU, a tiny size runs.
 """
 
 import argparse

@@ -15,6 +15,7 @@ from draftline.kernels import (
     adamw,
     backend,
     delta,
+    delta_gates,
     gates,
     grouped_matmul,
     linear,
@@ -26,6 +27,7 @@ from draftline.kernels import (
     softmax,
     span_attention,
     swiglu,
+    swiglu_matmul,
     symmetric,
     tiles,
 )
@@ -64,7 +66,16 @@ def call_all(fp8):
     adamw.sum_squares(flat)
     attend = span_attention.SpanAttention(Spans(*zeros(4, 1, 16, dtype=torch.int32)), 32)
     attend(zeros(16, 24, 256), *zeros(2, 32, 4, 256))
+    attend(zeros(16, 8, 64), *zeros(2, 32, 4, 64))
     attend(zeros(16, 32, 128).requires_grad_(), *zeros(2, 32, 8, 128)).sum().backward()
+
+
+def call_delta_rule():
+    keys, values, per_head = zeros(16, 16, 128), zeros(16, 48, 128), zeros(16, 48).float()
+    bounds = torch.tensor([0, 8, 16])
+    delta.delta_rule(keys, keys, values, per_head, per_head, delta.Bounds(bounds, bounds))
+    weights = delta_gates.GateWeights(zeros(5120).float(), zeros(96, 5120), per_head[0], per_head[0])
+    delta_gates.delta_gates(zeros(16, 5120), weights, 1e-6)
 
 
 def call_muon():
@@ -73,6 +84,12 @@ def call_muon():
     muon_update.muon(muon_update.Stack(matrices, matrices, matrices, matrices.bfloat16()), torch.zeros(3))
     large = zeros(1, 2048, 16).half()
     symmetric.symmetric_matmul(large, large, alpha=1.0)
+
+
+def call_swiglu_matmul():
+    weight = rows.empty_rows(zeros(34816), 5120, fp8=True)
+    if swiglu_matmul.fuses_swiglu(weight):
+        swiglu_matmul.swiglu_matmul(rows.empty_rows(zeros(16), 5120, fp8=True), weight)
 
 
 def call_experts(fp8):
@@ -103,7 +120,7 @@ def pretend_to_have(capability):
         print(kernel.__name__)
 
     triton.JITFunction.run = compile_only
-    tiles.describe_gpu = lambda device: tiles.Gpu(132, room)
+    tiles.describe_gpu = lambda device: tiles.Gpu(132, room, is_hopper=capability == 90)
     span_attention._tilings.cache_clear()
     backend.DEVICES.add("cpu")
 
@@ -132,7 +149,9 @@ def main(arguments):
         pretend_to_have(capability)
         call_all(fp8=capability >= 89)
         call_experts(fp8=capability >= 89)
+        call_delta_rule()
         call_muon()
+        call_swiglu_matmul()
         return
     skip_code_generation()
     for argument in arguments:

@@ -28,4 +28,6 @@ def test_every_kernel_compiles_and_fits(capability, tmp_path):
         defined -= {"_transpose_kernel", "_quantise_kernel"}
     if capability in (80, 89):  # too little shared memory
         defined -= {"_symmetric_matmul_kernel"}
+    if capability != 90:
+        defined -= {"_span_attention_tma_kernel", "_swiglu_matmul_kernel", "_swiglu_rescale_kernel"}
     assert set(done.stdout.split()) == defined

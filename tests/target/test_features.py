@@ -51,7 +51,7 @@ def test_packed_equals_alone(targets, family, device):
         pytest.skip("the transformers path has no kernels of ours")
     target = load(targets(family), device)
     assert isinstance(target, fast.FastTarget) == (family in FAST)
-    # With fla installed, transformers runs it in TF32.
+    # With fla installed, transformers runs the delta rule in TF32.
     assert error(packed(target, device), alone(targets(family), device)) < (1e-5 if device == CPU else 2e-3)
 
 

@@ -7,7 +7,7 @@ a state S [key D, value D]. For each token, with its log decay g ≤ 0 and its w
   S ← S + β k (v - Sᵀk)ᵀ
   output = Sᵀq / √D
 
-Its fast kernel is flash-linear-attention's (FLA).
+Its kernels are in delta_chunks.py.
 """
 
 from __future__ import annotations
@@ -22,8 +22,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from draftline.kernels.backend import cdiv, jit, power_of_two, runs_triton, tl
+from draftline.kernels.delta_chunks import HEAD_DIMS, chunked_delta_rule
+from draftline.kernels.rows import load_fp32, sigmoid
+from draftline.kernels.tiles import runs_matmul_kernels
 
-_CONV_BLOCK_M = 32
+_CONV_BLOCK_M = 4  # rows of a program
+_CONV_BLOCK_H = 8  # heads of a program
 _CHUNK_SIZE = 64  # tokens that the reference delta rule takes at a time
 
 
@@ -61,27 +65,42 @@ def _short_conv_kernel(
     NUM_TAPS: tl.constexpr,
     L2_NORM: tl.constexpr,
     BLOCK_M: tl.constexpr,
+    BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """One program computes one head of BLOCK_M consecutive rows."""
-    tile = (tl.program_id(0) // NUM_HEADS).to(tl.int64)
-    rows = (tile * BLOCK_M + tl.arange(0, BLOCK_M))[:, None]
-    dims = tl.arange(0, BLOCK_D)[None, :]
-    head = tl.program_id(0) % NUM_HEADS
-    cols = head * HEAD_DIM + dims
-    positions = tl.load(positions_ptr + rows, mask=rows < num_rows, other=-1)  # -1 masks every tap of such a row
+    """One program computes BLOCK_H heads of BLOCK_M consecutive rows.
 
-    acc = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
-    for lag in tl.static_range(NUM_TAPS):
-        x_mask = (positions >= lag) & (dims < HEAD_DIM)
-        x = tl.load(x_ptr + (rows - lag) * x_row_stride + cols, mask=x_mask, other=0.0)
-        tap = tl.load(taps_ptr + (NUM_TAPS - 1 - lag) * tap_stride + cols, mask=dims < HEAD_DIM, other=0.0)
-        acc += x.to(tl.float32) * tap.to(tl.float32)
-    acc *= tl.sigmoid(acc)
-    if L2_NORM:
-        acc *= tl.rsqrt(tl.sum(acc * acc, 1) + 1e-6)[:, None]
-    mask = (rows < num_rows) & (dims < HEAD_DIM)
-    tl.store(out_ptr + rows * (NUM_HEADS * HEAD_DIM) + cols, acc.to(out_ptr.dtype.element_ty), mask=mask)
+    Each row is a tile of its own. So a thread has the same channels in all of them, and loads each input only once.
+    """
+    HEAD_BLOCKS: tl.constexpr = (NUM_HEADS + BLOCK_H - 1) // BLOCK_H
+    first_row = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64) * BLOCK_M
+    heads = (tl.program_id(0) % HEAD_BLOCKS * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+    dims = tl.arange(0, BLOCK_D)[None, :]
+    cols = heads * HEAD_DIM + dims
+    mask = (heads < NUM_HEADS) & (dims < HEAD_DIM)
+
+    taps = ()
+    for tap in tl.static_range(NUM_TAPS):
+        taps += (load_fp32(taps_ptr + tap * tap_stride + cols, mask),)
+    inputs = ()  # from NUM_TAPS - 1 rows before the first
+    for offset in tl.static_range(1 - NUM_TAPS, BLOCK_M):
+        row = tl.minimum(tl.maximum(first_row + offset, 0), num_rows - 1)
+        inputs += (load_fp32(x_ptr + row * x_row_stride + cols, mask),)
+    positions = ()
+    for offset in tl.static_range(BLOCK_M):
+        positions += (tl.load(positions_ptr + tl.minimum(first_row + offset, num_rows - 1)).to(tl.int32),)
+
+    for offset in tl.static_range(BLOCK_M):
+        acc = inputs[offset + NUM_TAPS - 1] * taps[NUM_TAPS - 1]
+        for lag in tl.static_range(1, NUM_TAPS):
+            term = inputs[offset + NUM_TAPS - 1 - lag] * taps[NUM_TAPS - 1 - lag]
+            acc = tl.where(positions[offset] >= lag, acc + term, acc)
+        acc *= sigmoid(acc)
+        if L2_NORM:
+            acc *= tl.rsqrt(tl.sum(acc * acc, 1) + 1e-6)[:, None]
+        rows = tl.full([BLOCK_H, 1], offset, tl.int64) + first_row
+        out = acc.to(out_ptr.dtype.element_ty)
+        tl.store(out_ptr + rows * (NUM_HEADS * HEAD_DIM) + cols, out, mask=mask & (rows < num_rows))
 
 
 def convolve(heads: Tensor, taps: Tensor, positions: Tensor, unit: bool) -> Tensor:
@@ -94,7 +113,7 @@ def convolve(heads: Tensor, taps: Tensor, positions: Tensor, unit: bool) -> Tens
         return reference_convolve(heads, taps, positions, unit)
     num_rows, num_heads, head_dim = heads.shape
     out = heads.new_empty(heads.shape)
-    grid = (cdiv(num_rows, _CONV_BLOCK_M) * num_heads,)
+    grid = (cdiv(num_rows, _CONV_BLOCK_M) * cdiv(num_heads, _CONV_BLOCK_H),)
     _short_conv_kernel[grid](
         heads,
         heads.stride(0),
@@ -108,6 +127,7 @@ def convolve(heads: Tensor, taps: Tensor, positions: Tensor, unit: bool) -> Tens
         NUM_TAPS=len(taps),
         L2_NORM=unit,
         BLOCK_M=_CONV_BLOCK_M,
+        BLOCK_H=_CONV_BLOCK_H,
         BLOCK_D=power_of_two(head_dim),
     )
     return out
@@ -159,7 +179,7 @@ def _delta_rule_chunk(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, 
 
 @functools.cache
 def fla_kernel() -> Callable[..., Any] | None:
-    """Return FLA's chunked gated delta rule, or None if FLA is not installed."""
+    """Return flash-linear-attention's delta rule, or None if it is not installed. Only transformers runs that one."""
     try:
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
     except ImportError:
@@ -173,18 +193,8 @@ def delta_rule(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: T
     `query` and `key` are L2-normalised [rows, key heads, D], and `value` is [rows, heads, D].
     `decay` is g, in fp32, and `beta` is β: both [rows, heads].
     """
-    kernel = None
-    if value.is_cuda and value.dtype != torch.float32:
-        kernel = fla_kernel()
-    if kernel is None:
+    has_kernel = key.shape[2] in HEAD_DIMS and value.shape[2] in HEAD_DIMS
+    if not has_kernel or not runs_matmul_kernels(value):
         return reference_delta_rule(query, key, value, decay, beta, bounds)
-    outputs = kernel(
-        query[None],
-        key[None],
-        value[None],
-        decay[None],
-        beta[None],
-        cu_seqlens=bounds.device,
-        cu_seqlens_cpu=bounds.host,
-    )
-    return outputs[0].squeeze(0)  # the second output is the final state
+    inputs = [tensor.contiguous() for tensor in (query, key, value, decay, beta)]
+    return chunked_delta_rule(*inputs, bounds.device)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from draftline.kernels.backend import jit, power_of_two, runs_triton, tl, warps_for
 from draftline.kernels.norm import reference_norm
-from draftline.kernels.rows import Rows, empty_rows, load_fp32, reference_rows, store_row
+from draftline.kernels.rows import Rows, empty_rows, load_fp32, reference_rows, sigmoid, store_row
 
 
 def reference_gated(heads: Tensor, gates: Tensor, weight: Tensor | None, eps: float) -> Tensor:
@@ -47,7 +47,7 @@ def _gated_kernel(
         weight = load_fp32(weight_ptr + dims, dims < HEAD_DIM)
         rstd = tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + eps)[:, None]
         x *= rstd * weight * gate  # with the sigmoid below, this makes silu(gate)
-    store_row(out_ptr, scales_ptr, row, WIDTH, offsets, mask, x * tl.sigmoid(gate))
+    store_row(out_ptr, scales_ptr, row, WIDTH, offsets, mask, x * sigmoid(gate))
 
 
 def gated(heads: Tensor, gates: Tensor, weight: Tensor | None, eps: float, fp8: bool = False) -> Rows:
@@ -74,6 +74,6 @@ def gated(heads: Tensor, gates: Tensor, weight: Tensor | None, eps: float, fp8: 
         HEAD_DIM=head_dim,
         BLOCK_H=block_h,
         BLOCK_D=block_d,
-        num_warps=warps_for(block_h * block_d // 2),
+        num_warps=warps_for(block_h * block_d),
     )
     return out

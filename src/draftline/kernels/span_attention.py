@@ -12,6 +12,7 @@ The heads that share a key head are packed into one tile's rows. So a tile spans
 agree, and loads its keys once for all those heads.
 
 This file chooses the tile sizes and launches the kernels, which are in span_forward.py and span_backward.py.
+Hopper has a forward kernel of its own, in span_forward_tma.py.
 Shapes are as in block_attention.py, whose `DenseAttention` is the reference.
 """
 
@@ -28,6 +29,7 @@ from draftline.kernels.backend import cdiv
 from draftline.kernels.block_attention import Spans
 from draftline.kernels.span_backward import span_attention_grad_kv_kernel, span_attention_grad_q_kernel
 from draftline.kernels.span_forward import span_attention_forward_kernel
+from draftline.kernels.span_forward_tma import TMA_STAGES, tma_forward
 
 _MAX_PACKED_HEADS = 8
 _FP32_TILES = ((32, 32), (16, 16), (16, 8))  # (block_m, block_n); a T4 needs the last for heads of 256
@@ -81,6 +83,19 @@ def _fp32_tilings(shared_memory: int, head_dim: int) -> Tilings:
     return Tilings(forward=square, grad_q=square, grad_kv=Tiling(block_m, block_n, 4, 1))
 
 
+def _packed_heads(query: Tensor, key: Tensor) -> int:
+    """How many of the heads that share a key head go into one tile."""
+    group_size = query.shape[1] // key.shape[1]
+    max_packed_heads = group_size & -group_size  # the largest power of two that divides it
+    return min(max_packed_heads, _MAX_PACKED_HEADS)
+
+
+def _takes_tma_kernel(query: Tensor) -> bool:
+    """Whether the forward pass runs as Hopper's own kernel."""
+    is_hopper = tiles.describe_gpu(query.device).is_hopper
+    return is_hopper and tiles.runs_matmul_kernels(query) and query.shape[2] in TMA_STAGES
+
+
 def _launch(
     kernel: Any,
     tiling: Tiling,
@@ -97,8 +112,7 @@ def _launch(
     """
     num_queries, num_heads, head_dim = query.shape
     group_size = num_heads // key.shape[1]
-    max_packed_heads = group_size & -group_size  # the largest power of two that divides it
-    packed_heads = min(max_packed_heads, _MAX_PACKED_HEADS)
+    packed_heads = _packed_heads(query, key)
     if num_programs is None:
         num_programs = cdiv(num_queries * packed_heads, tiling.block_m) * (num_heads // packed_heads)
     kernel[(num_programs,)](
@@ -130,8 +144,11 @@ class _SpanAttentionFunction(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, attention: SpanAttention) -> Tensor:
         out = torch.empty_like(query)
         lse = query.new_empty(query.shape[:2], dtype=torch.float32)
-        tilings = _tilings(query.device, query.dtype, query.shape[2])
-        _launch(span_attention_forward_kernel, tilings.forward, query, key, value, attention.spans, (out, lse))
+        if _takes_tma_kernel(query):
+            tma_forward(query, key, value, attention.spans, _packed_heads(query, key), out, lse)
+        else:
+            tilings = _tilings(query.device, query.dtype, query.shape[2])
+            _launch(span_attention_forward_kernel, tilings.forward, query, key, value, attention.spans, (out, lse))
         ctx.save_for_backward(query, key, value, out, lse)
         ctx.attention = attention
         return out

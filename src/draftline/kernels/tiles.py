@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from draftline.kernels.backend import runs_triton
+
 _LARGE_SHARED_MEMORY = 200_000  # bytes for each multiprocessor: more than an A100 has, less than an H100
 
 
@@ -14,6 +16,7 @@ class Gpu(NamedTuple):
 
     num_multiprocessors: int
     shared_memory: int  # bytes for each multiprocessor, or 0 for the interpreter, which has no limit
+    is_hopper: bool  # the only kind on which tilings were timed
 
     @property
     def has_large_shared_memory(self) -> bool:
@@ -25,9 +28,17 @@ class Gpu(NamedTuple):
 def describe_gpu(device: torch.device) -> Gpu:
     """Describe `device`. Triton's interpreter counts as a small GPU."""
     if device.type != "cuda":
-        return Gpu(num_multiprocessors=3, shared_memory=0)
+        return Gpu(num_multiprocessors=3, shared_memory=0, is_hopper=False)
     properties = torch.cuda.get_device_properties(device)
-    return Gpu(properties.multi_processor_count, properties.shared_memory_per_multiprocessor)
+    is_hopper = properties.major == 9
+    return Gpu(properties.multi_processor_count, properties.shared_memory_per_multiprocessor, is_hopper)
+
+
+def runs_matmul_kernels(tensor: Tensor) -> bool:
+    """Whether kernels that are written for tensor cores take `tensor`. On a GPU they would round fp32."""
+    if tensor.is_cuda and tensor.dtype == torch.float32:
+        return False
+    return runs_triton(tensor)
 
 
 def tiles_of(tensor: Tensor, *tile_shape: int) -> Any:

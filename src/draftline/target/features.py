@@ -113,7 +113,7 @@ def check_servable(source: Source, on_gpu: bool) -> None:
             "drafter needs. Use another target."
         )
     _warn_of_another_base(source)
-    if on_gpu and hasattr(text, "linear_num_value_heads") and not fla_kernel():
+    if on_gpu and hasattr(text, "linear_num_value_heads") and not takes_fast_path(source) and not fla_kernel():
         log.warning("This target is several times faster with fla's kernels: pip install fla-core einops")
 
 

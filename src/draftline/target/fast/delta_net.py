@@ -10,13 +10,12 @@ with a state S [key dim, value dim] that starts at zero in every document:
 
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from draftline.kernels.delta import convolve, delta_rule
+from draftline.kernels.delta_gates import GateWeights, delta_gates
 from draftline.kernels.gates import gated
 from draftline.kernels.linear import matmul
-from draftline.kernels.norm import add_norm
 from draftline.kernels.rows import Rows
 from draftline.target.fast.parts import LayerSettings, Packing, stack_weights
 
@@ -30,16 +29,18 @@ class GatedDeltaNet:
         """`input_norm` is the weight of the layer's norm before this mixer."""
         self.fp8 = settings.fp8
         self.eps = settings.eps
-        self.input_norm = input_norm
         self.key_shape = (module.num_k_heads, module.head_k_dim)
         self.value_shape = (module.num_v_heads, module.head_v_dim)
         self.widths = [module.key_dim, module.key_dim, module.value_dim, module.value_dim]  # of q, k, v and z
         self.qkvz = stack_weights(module.in_proj_qkv, module.in_proj_z, fp8=settings.fp8)
         self.output = stack_weights(module.out_proj, fp8=settings.fp8)
         # A decay acts over thousands of tokens, so its small projection is never quantised.
-        self.beta_and_decay = stack_weights(module.in_proj_b, module.in_proj_a, fp8=False)
-        self.decay_rates = -module.A_log.detach().float().exp()  # [value heads]
-        self.decay_bias = module.dt_bias.detach().float()
+        self.gate_weights = GateWeights(
+            norm=input_norm,
+            projection=stack_weights(module.in_proj_b, module.in_proj_a, fp8=False).values,
+            decay_rates=-module.A_log.detach().float().exp(),
+            decay_bias=module.dt_bias.detach().float(),
+        )
         self.output_norm = module.norm.weight.detach()
 
         filters = module.conv1d.weight.detach()[:, 0].T.contiguous()  # [filter length, channels]
@@ -57,12 +58,7 @@ class GatedDeltaNet:
         key = convolve(key.unflatten(1, self.key_shape), self.key_filter, packing.positions, True)
         value = convolve(value.unflatten(1, self.value_shape), self.value_filter, packing.positions, False)
 
-        unquantised = normed
-        if self.fp8:
-            _, unquantised = add_norm(hidden, None, self.input_norm, self.eps)
-        beta, decay = matmul(unquantised, self.beta_and_decay, hidden.dtype).chunk(2, 1)  # [rows, value heads]
-        decay = self.decay_rates * F.softplus(decay + self.decay_bias)
-
-        mixed = delta_rule(query, key, value, decay, beta.sigmoid(), packing.bounds)
+        decay, beta = delta_gates(hidden, self.gate_weights, self.eps)
+        mixed = delta_rule(query, key, value, decay, beta, packing.bounds)
         rows = gated(mixed, output_gate, self.output_norm, self.eps, self.fp8)
         return matmul(rows, self.output, hidden.dtype)

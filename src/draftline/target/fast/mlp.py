@@ -8,6 +8,7 @@ from torch import Tensor
 from draftline.kernels.linear import matmul
 from draftline.kernels.rows import Rows
 from draftline.kernels.swiglu import swiglu
+from draftline.kernels.swiglu_matmul import fuses_swiglu, swiglu_matmul
 from draftline.target.fast.parts import LayerSettings, stack_weights
 
 
@@ -21,6 +22,9 @@ class DenseMlp:
         self.num_active_weights = self.gate_up.values.numel() + self.down.values.numel()
 
     def __call__(self, normed: Rows, dtype: torch.dtype) -> Tensor:
-        # The first matmul's result is the layer's largest tensor. Left unnamed, it is freed before the second.
-        activated = swiglu(matmul(normed, self.gate_up, dtype), self.fp8)
+        if fuses_swiglu(self.gate_up):
+            activated = swiglu_matmul(normed, self.gate_up)
+        else:
+            # The first matmul's result is the layer's largest tensor. Left unnamed, it is freed before the second.
+            activated = swiglu(matmul(normed, self.gate_up, dtype), self.fp8)
         return matmul(activated, self.down, dtype)
