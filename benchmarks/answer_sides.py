@@ -5,8 +5,10 @@ local, because a side may run in vLLM's own environment or on an earlier draftli
 """
 
 import json
+import random
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +16,9 @@ from typing import Any
 
 _WARM_UP_PROMPTS = 64
 _WARM_UP_TOKENS = 8
+_PREFILL_LENGTH = 4096  # as in workload T
+_PREFILL_WARM_UP_DOCUMENTS = 8
+_PREFILL_TOKEN_IDS = range(32000)
 
 
 class Side:
@@ -27,6 +32,7 @@ class Side:
         self.began = time.perf_counter()
         self.start_up_seconds = 0.0
         self.seconds = 0.0
+        self.further_figures: dict[str, float] = {}
 
     def warm_up_prompts(self) -> list[list[int]]:
         """Reversed, so that they leave nothing useful in a prefix cache."""
@@ -93,7 +99,18 @@ def run_offline(side: Side) -> list[int]:
     side.start_clock()
     lengths = answer(side.job["prompts"], side.job["max_new_tokens"])
     side.stop_clock()
+    if num_documents := side.job["prefill_documents"]:
+        _prefill_rate(answer, _PREFILL_WARM_UP_DOCUMENTS)
+        side.further_figures["prefill_tokens_per_second"] = round(_prefill_rate(answer, num_documents))
     return lengths
+
+
+def _prefill_rate(answer: Callable[[list[list[int]], int], list[int]], num_documents: int) -> float:
+    """Tokens/s over new random documents, each of which gets an answer of one token."""
+    documents = [random.choices(_PREFILL_TOKEN_IDS, k=_PREFILL_LENGTH) for _ in range(num_documents)]
+    began = time.perf_counter()
+    answer(documents, 1)
+    return num_documents * _PREFILL_LENGTH / (time.perf_counter() - began)
 
 
 def run_builtin(side: Side) -> list[int]:
@@ -154,6 +171,7 @@ def main() -> None:
     side = Side(sys.argv[1], Path(sys.argv[2]))
     lengths = SIDES[side.name](side)
     result = {"lengths": lengths, "seconds": side.seconds, "start_up_seconds": side.start_up_seconds}
+    result["further_figures"] = side.further_figures
     (side.folder / f"{side.name}.json").write_text(json.dumps(result))
 
 

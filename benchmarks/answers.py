@@ -51,6 +51,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--fewer-prompts", type=int, default=1024, help="for the sides without vLLM")
     parser.add_argument("--max-new-tokens", type=int, default=512)
     parser.add_argument("--precision", choices=("bf16", "fp8"), default="bf16", help="of the vLLM sides")
+    parser.add_argument("--prefill-documents", type=int, default=0, help="the offline side also prefills so many")
     parser.add_argument("--cache-gib", type=float, help="of each vLLM side (default: half of what is left)")
     parser.add_argument("--vllm", help="its executable, as for `regenerate`")
     parser.add_argument("--vllm-python", default=sys.executable, help="a Python that can import vLLM")
@@ -146,6 +147,7 @@ class Benchmark:
             "prompts": self.prompts,
             "num_fewer_prompts": options.fewer_prompts,
             "max_new_tokens": options.max_new_tokens,
+            "prefill_documents": options.prefill_documents,
             "stop_tokens": sorted(self.source.stop_tokens),
             "regenerate": {"vllm": options.vllm, "engine_args": flags, "target_precision": options.precision},
             "offline": offline,
@@ -194,6 +196,7 @@ class Benchmark:
             "start_up_seconds": round(result["start_up_seconds"]),
             **self.forecast(side, work),
             **work._asdict(),
+            **result["further_figures"],
         }
 
     def forecast(self, side: str, work: cost.AnswerWork) -> dict[str, float]:
