@@ -79,14 +79,14 @@ def _short_conv_kernel(
     cols = heads * HEAD_DIM + dims
     mask = (heads < NUM_HEADS) & (dims < HEAD_DIM)
 
-    taps = ()
+    taps = ()  # type: tuple
     for tap in tl.static_range(NUM_TAPS):
         taps += (load_fp32(taps_ptr + tap * tap_stride + cols, mask),)
-    inputs = ()  # from NUM_TAPS - 1 rows before the first
+    inputs = ()  # type: tuple  # from NUM_TAPS - 1 rows before the first
     for offset in tl.static_range(1 - NUM_TAPS, BLOCK_M):
         row = tl.minimum(tl.maximum(first_row + offset, 0), num_rows - 1)
         inputs += (load_fp32(x_ptr + row * x_row_stride + cols, mask),)
-    positions = ()
+    positions = ()  # type: tuple
     for offset in tl.static_range(BLOCK_M):
         positions += (tl.load(positions_ptr + tl.minimum(first_row + offset, num_rows - 1)).to(tl.int32),)
 
@@ -196,5 +196,5 @@ def delta_rule(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, beta: T
     has_kernel = key.shape[2] in HEAD_DIMS and value.shape[2] in HEAD_DIMS
     if not has_kernel or not runs_matmul_kernels(value):
         return reference_delta_rule(query, key, value, decay, beta, bounds)
-    inputs = [tensor.contiguous() for tensor in (query, key, value, decay, beta)]
-    return chunked_delta_rule(*inputs, bounds.device)
+    query, key, value, decay, beta = (tensor.contiguous() for tensor in (query, key, value, decay, beta))
+    return chunked_delta_rule(query, key, value, decay, beta, bounds.device)
