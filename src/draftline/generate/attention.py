@@ -25,6 +25,10 @@ def use_grouped_attention(model: Any) -> None:
     model.set_attn_implementation(_NAME)
 
 
+def has_grouped_attention(model: Any) -> bool:
+    return model.config._attn_implementation == _NAME
+
+
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:

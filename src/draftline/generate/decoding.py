@@ -1,7 +1,8 @@
-"""Batched decoding with transformers' `generate`: token ids in, token ids out.
+"""Batched decoding with a transformers model: token ids in, token ids out.
 
-`generate` keeps computing a row that has finished. So a batch is stopped once half of its rows have, and the others
-go on in a later batch, with their tokens so far as part of the prompt. That needs nothing of a model's cache.
+On a GPU, the usual dense models go through `graphed`. All else goes through transformers' `generate`, which keeps
+computing a row that has finished. So such a batch is stopped once half of its rows have, and the others go on in a
+later batch, with their tokens so far as part of the prompt. That needs nothing of a model's cache.
 """
 
 from collections.abc import Collection, Sequence
@@ -14,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from draftline.errors import InputError
+from draftline.generate.graphed import GraphedBatch, can_be_graphed
 
 MIN_STEPS = 256  # a batch has room for at least this many, so that its prefill pays
 
@@ -68,9 +70,13 @@ class _GumbelNoise:
 
     def __call__(self, tokens: Tensor, logits: Tensor) -> Tensor:
         """tokens: [rows, length]. logits and the result: [rows, vocab size], in fp32."""
-        step = tokens.shape[1] - self.width
+        return self.add(logits, range(len(self.batch)), step=tokens.shape[1] - self.width)
+
+    def add(self, logits: Tensor, rows: Sequence[int], step: int) -> Tensor:
+        """Add the noise of one step to `logits`, which are those of the batch's `rows`."""
         noise = torch.empty_like(logits)
-        for row, request in zip(noise, self.batch, strict=True):
+        for row, number in zip(noise, rows, strict=True):
+            request = self.batch[number]
             position = len(request.answer) + step
             self.generator.manual_seed((request.seed + position * _SEED_STRIDE) % 2**63)
             row.exponential_(generator=self.generator)
@@ -108,6 +114,7 @@ class Answerer:
         self.temperature = temperature
         self.cache = cache
         self.max_positions = getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+        self.is_graphed = model.device.type == "cuda" and can_be_graphed(model)
         # The checkpoint's own penalties and filters would be merged into ours, and verification applies none.
         model.generation_config = GenerationConfig()
 
@@ -168,10 +175,9 @@ class Answerer:
         self.cache = self.cache._replace(num_tokens=len(batch) * tokens_per_row // 2)
 
     def _generate(self, batch: list[_Request]) -> list[list[int]]:
-        """Further tokens for each row. Rows that stop early are padded to the longest."""
+        """Further tokens for each row, which may go on past its stop token and its limit."""
         device = self.model.device
-        stop_tokens = sorted(self.stop_tokens)
-        pad_token = stop_tokens[0]
+        pad_token = min(self.stop_tokens)
         width = max(request.length for request in batch)
         tokens = []  # [rows, width], padded on the left
         mask = []
@@ -179,23 +185,42 @@ class Answerer:
             num_pads = width - request.length
             tokens.append([pad_token] * num_pads + request.prompt + request.answer)
             mask.append([0] * num_pads + [1] * request.length)
+        decode = self._decode_graphed if self.is_graphed else self._decode_with_generate
+        with sdpa_kernel(_ATTENTION_BACKENDS):
+            return decode(batch, torch.tensor(tokens, device=device), torch.tensor(mask, device=device))
+
+    def _decode_graphed(self, batch: list[_Request], tokens: Tensor, mask: Tensor) -> list[list[int]]:
+        width = tokens.shape[1]
+        noise = _GumbelNoise(batch, width, self.temperature, tokens.device)
+
+        def choose(logits: Tensor, rows: list[int], step: int) -> Tensor:
+            if self.temperature:
+                logits = noise.add(logits.float(), rows, step)
+            return logits.argmax(1)
+
+        num_steps = self._count_steps(batch, width)
+        limits = [min(request.num_left, num_steps) for request in batch]
+        return GraphedBatch(self.model, tokens, mask, choose).answer(limits, self.stop_tokens)
+
+    def _decode_with_generate(self, batch: list[_Request], tokens: Tensor, mask: Tensor) -> list[list[int]]:
+        width = tokens.shape[1]
+        stop_tokens = sorted(self.stop_tokens)
         processors = LogitsProcessorList()
         if self.temperature:
-            processors.append(_GumbelNoise(batch, width, self.temperature, device))
+            processors.append(_GumbelNoise(batch, width, self.temperature, tokens.device))
         settings = GenerationConfig(
             max_new_tokens=self._count_steps(batch, width),
             do_sample=False,
             eos_token_id=stop_tokens,
-            pad_token_id=pad_token,
+            pad_token_id=stop_tokens[0],
         )
-        with sdpa_kernel(_ATTENTION_BACKENDS):
-            output = self.model.generate(
-                torch.tensor(tokens, device=device),
-                attention_mask=torch.tensor(mask, device=device),
-                generation_config=settings,
-                logits_processor=processors,
-                stopping_criteria=StoppingCriteriaList([_HalfFinished(batch, width, stop_tokens, device)]),
-            )
+        output = self.model.generate(
+            tokens,
+            attention_mask=mask,
+            generation_config=settings,
+            logits_processor=processors,
+            stopping_criteria=StoppingCriteriaList([_HalfFinished(batch, width, stop_tokens, tokens.device)]),
+        )
         return output[:, width:].tolist()
 
     def _up_to_stop(self, tokens: list[int]) -> list[int]:

@@ -35,7 +35,7 @@ class Reader:
         self.model = model
         self.taps = taps
         self.layers = decoder_layers(model)
-        self._cache_name = _cache_argument(model)
+        self._cache_name = cache_argument(model)
         self._is_recurrent = _is_recurrent(model)
         self._shares_keys = bool(getattr(model.config.get_text_config(decoder=True), "num_kv_shared_layers", 0))
         self._cache: Any = None  # a recurrent model makes its own
@@ -88,7 +88,7 @@ class Reader:
         return output.logits[0, -num_logits:]
 
 
-def _cache_argument(model: Any) -> str:
+def cache_argument(model: Any) -> str:
     """The name under which a model takes and returns its cache."""
     parameters = inspect.signature(model.forward).parameters
     for name in ("cache", "cache_params"):
