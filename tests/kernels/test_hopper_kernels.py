@@ -74,7 +74,8 @@ def test_the_mlp_gives_the_same_through_the_fused_matmul(device, monkeypatch):
     module.down_proj = nn.Linear(128, 16, bias=False, device=device)
     monkeypatch.setattr("draftline.target.fast.parts.quantise", lambda matrix, fp8: rounded(matrix))
     layer = mlp.DenseMlp(module, LayerSettings(fp8=True, eps=1e-6, norm_offset=0))
-    normed = quantise(torch.randn(3, 4096, device=device))
+    num_rows = 1024 if device.type == "cuda" else 3  # over few rows, the error of two FP8 roundings varies widely
+    normed = quantise(torch.randn(num_rows, 4096, device=device))
     with monkeypatch.context() as patch:
         patch.setattr(mlp, "fuses_swiglu", lambda weight: False)
         wanted = layer(normed, torch.bfloat16)
