@@ -29,7 +29,7 @@ from draftline.drafter.model import Drafter
 from draftline.forecast.costs import DrafterCost
 from draftline.forecast.measure import measure_device
 from draftline.forecast.memory import StepShape
-from draftline.run.recipe import DEFAULT_OPTIMIZER
+from draftline.run.recipe import DEFAULT_MOMENTUM, DEFAULT_OPTIMIZER
 from draftline.system.gpus import DeviceSpec
 from draftline.target.weights import SharedWeights
 from draftline.train.optimizer import Optimizer
@@ -60,7 +60,7 @@ class Ours:
         table = table.normal_(std=0.02).cpu()
         self.shared_weights = SharedWeights(table, table)
         self.drafter = Drafter(spec, DEVICE, torch.bfloat16)
-        self.optimizer = Optimizer(self.drafter, RankGroup(), optimizer)
+        self.optimizer = Optimizer(self.drafter, RankGroup(), optimizer, DEFAULT_MOMENTUM)
         self.optimizer.start(initial_weights(self.optimizer.own_shapes(), table, seed=0))
         self.build(workload)
 

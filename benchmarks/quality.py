@@ -8,6 +8,7 @@ import argparse
 import gzip
 import json
 import shlex
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -69,10 +70,9 @@ class Judge:
         self.budget = max(sum(len(tokens) for tokens, _ in part) for part in parts)
         self.batches = [assemble(part, self.budget) for part in parts]
         self.probe = assemble(documents[:2], 2 * self.longest)
-        self.features = self.compute_features(_PRECISION)
+        self.features = cache(self.compute_features)
 
-    def compute_features(self, precision: str) -> torch.Tensor:
-        taps = choose_taps(self.source)
+    def compute_features(self, taps: tuple[int, ...], precision: str = _PRECISION) -> torch.Tensor:
         target = load_target(self.source, taps, DEVICE, precision, self.probe)
         out = torch.empty(4, self.budget, len(taps), self.source.text.hidden_size, device=DEVICE, dtype=_DTYPE)
         for batch, place in zip(self.batches, out, strict=True):
@@ -80,7 +80,8 @@ class Judge:
         return out
 
     def fp8_error_by_tap(self) -> list[float]:
-        errors = relative_error(self.compute_features("fp8"), self.features)
+        taps = choose_taps(self.source)
+        errors = relative_error(self.compute_features(taps, "fp8"), self.features(taps))
         return [round(error, 4) for error in (errors.sum((0, 1)) / sum(b.num_tokens for b in self.batches)).tolist()]
 
     def __call__(self, folder: Path) -> dict[str, float]:
@@ -88,7 +89,7 @@ class Judge:
         options = StepOptions(self.budget, _ANCHORS, self.longest, _ATTENTION, eager=True)
         step = Step(drafter, self.shared_weights, {}, options)
         lengths = []
-        for batch, features in zip(self.batches, self.features, strict=True):
+        for batch, features in zip(self.batches, self.features(drafter.spec.taps), strict=True):
             # Only a loss reads the last layer's columns, which follow the taps' in some architectures.
             step.features[:, : drafter.spec.feature_size].copy_(features.flatten(1))
             lengths.append(teacher_forced_rounds(batch.anchors, step.validate(batch)).lengths)

@@ -19,6 +19,7 @@ RELEASED = Path(__file__).with_name("released_surface.json")
 ENGINE = {"engine", "vllm", "engine_args", "tensor_parallel"}
 SERVER = {"server", "server_model", "concurrency", "temperature"}
 TRAINING = {"adapter", "extend", "validation_data", "max_records", "features", "answers", "feature_scaling"}
+TRAINING |= {"momentum", "augment"}
 SPEED = "concurrency requests tokens_per_second ms_per_token ms_per_step speedup speedup_low speedup_high same_text"
 ACCEPTANCE = "acceptance_length engine_acceptance_length teacher_forced_acceptance_length by_slot"
 COMPARISON = "version device tensor_parallel max_new_tokens temperature trials best warnings logs"

@@ -15,7 +15,7 @@ PATTERNS = (AttentionPattern(2048, True),) * 5
 def test_smollm2():
     spec = design(Source.open(TargetOptions(target=tiny.SMOLLM2)), PATTERNS, 16)
     assert (spec.num_heads, spec.num_key_heads, spec.head_dim, spec.intermediate_size) == (8, 4, 64, 1536)
-    assert (spec.taps, spec.mask_token, spec.rope_theta) == ((1, 8, 14, 20, 27), 16, 1e5)
+    assert (spec.taps, spec.mask_token, spec.rope_theta) == ((0, 1, 2, 4, 8, 14, 20, 27), 16, 1e5)
 
 
 def test_the_flagship_without_its_partial_rotary_factor(target):

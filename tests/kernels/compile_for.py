@@ -81,7 +81,7 @@ def call_delta_rule():
 def call_muon():
     """The matrices are thin, since PyTorch's matmuls do run."""
     matrices = zeros(1, 1, 16, 64).float()
-    muon_update.muon(muon_update.Stack(matrices, matrices, matrices, matrices.bfloat16()), torch.zeros(3))
+    muon_update.muon(muon_update.Stack(matrices, matrices, matrices, matrices.bfloat16()), torch.zeros(3), 0.9)
     large = zeros(1, 2048, 16).half()
     symmetric.symmetric_matmul(large, large, alpha=1.0)
 

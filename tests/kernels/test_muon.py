@@ -87,10 +87,10 @@ def test_the_fused_update_follows_the_formula_for_each_matrix(device, shape):
     sizes = torch.tensor([1e-9, 1, 1e6, 0], device=device).view(2, 2, 1, 1)
     master, momentum, gradient = torch.randn(3, 2, 2, *shape, device=device)
     stack = Stack(master.clone(), momentum * sizes, gradient * sizes, torch.zeros_like(master).bfloat16())
-    wanted_momentum = 0.95 * stack.momentum + 0.5 * stack.gradient
-    wanted_directions = plain_newton_schulz(0.5 * stack.gradient + 0.95 * wanted_momentum).nan_to_num()
+    wanted_momentum = 0.8 * stack.momentum + 0.5 * stack.gradient
+    wanted_directions = plain_newton_schulz(0.5 * stack.gradient + 0.8 * wanted_momentum).nan_to_num()
 
-    muon(stack, torch.tensor([0.5, 0.9, -0.1], device=device))
+    muon(stack, torch.tensor([0.5, 0.9, -0.1], device=device), 0.8)
 
     directions = (stack.master - 0.9 * master) / (-0.1 * 88**0.5)
     assert error(directions, wanted_directions) < 0.004  # bf16 gives 0.02

@@ -44,3 +44,11 @@ def second_format(first_format, tmp_path):
     shutil.rmtree(first_format)
     shutil.unpack_archive(Path(__file__).with_name("format_2.tar.xz"), tmp_path, filter="data")
     return first_format
+
+
+@pytest.fixture
+def third_format(first_format, tmp_path):
+    """The same job as 0.3.0 left it."""
+    shutil.rmtree(first_format)
+    shutil.unpack_archive(Path(__file__).with_name("format_3.tar.xz"), tmp_path, filter="data")
+    return first_format

@@ -134,7 +134,7 @@ def test_a_stopped_run_of_the_first_release_is_extended_by_epochs(first_format):
     flags = ["--config=run/config.toml", "--epochs=1.5"]
     assert launch(*flags, "--extend") == 0
     identity = read_json(first_format / "run.json")
-    assert identity["format_version"] == 3  # which earlier releases refuse
+    assert identity["format_version"] == 4  # which earlier releases refuse
     assert identity["recipe"]["extensions"] == [{"after_step": 2, "former_steps": 5}]
     assert len(read_losses(first_format)) == identity["recipe"]["steps"] > 5
     assert read_metrics(first_format)[:2] == before

@@ -91,7 +91,7 @@ def test_each_launch_is_recorded_without_keys(command, stopped, monkeypatch):
     assert "--eager" not in first["command"]
     assert [name for name, data in contents(stopped).items() if data and b"sk-secret" in data] == []
     versions = [read_json(stopped / name)["format_version"] for name in ("run.json", "result.json", "validation.json")]
-    assert versions == [3, 1, 1]
+    assert versions == [4, 1, 1]
 
 
 @pytest.mark.parametrize(
@@ -125,6 +125,13 @@ def test_the_first_format_keeps_its_split_and_gains_the_full_fingerprint(first_f
     assert launch("--config=run/config.toml") == 2 and "other weights" in capsys.readouterr().err
 
 
+def test_the_third_format_keeps_its_momentum_and_its_plain_features(third_format, tmp_path):
+    assert launch("--config=run/config.toml", stop_at=3) == STOPPED
+    assert launch("--config=run/config.toml") == 0
+    assert read_losses(third_format) == pytest.approx(read_json(tmp_path / "losses.json"), abs=1e-4)
+    assert read_json(third_format / "run.json")["recipe"]["momentum"] == 0.95
+
+
 def test_the_second_format_goes_on_as_it_began(second_format, tmp_path):
     assert launch("--config=run/config.toml", stop_at=3) == STOPPED
     assert launch("--config=run/config.toml") == 0
@@ -138,10 +145,10 @@ def test_a_new_run_holds_out_no_duplicate_of_what_it_trains_on(command, tmp_path
     schedules = Recipe.schedules
     overlaps = []
 
-    def watched(recipe, documents, split):
+    def watched(recipe, documents, split, *more):
         training, held_out = ({documents.tokens(number).tobytes() for number in side} for side in split)
         overlaps.append((len(held_out) > 0, len(training & held_out)))
-        return schedules(recipe, documents, split)
+        return schedules(recipe, documents, split, *more)
 
     monkeypatch.setattr(Recipe, "schedules", watched)
     assert launch(*flags, f"--data={data}", stop_at=1) == STOPPED

@@ -18,6 +18,7 @@ from tests import tiny
 from tests.helpers import read_metrics
 
 STORED = Path(__file__).with_name("loss_curves.json")
+FIRST_DEFAULTS = {"momentum": 0.95, "feature_scaling": False}  # with which the curves were stored
 RECIPES = {
     f"{architecture} {loss} {optimizer}": {"architecture": architecture, "loss": loss, "optimizer": optimizer}
     for architecture in ("dflash", "dflash2")
@@ -52,7 +53,8 @@ def test_a_run_repeats_its_stored_losses(name, target, tmp_path, one_thread):
     messages = [message for record in tiny.conversations(4) for message in record["messages"]]
     data = tiny.write_jsonl(tmp_path / "chat.jsonl", [{"messages": messages}])
     sizes = {"token_budget": 256, "anchors": 12, "block_size": 4, "layers": 2, "steps": 8, "batches_per_step": 2}
-    train(TrainConfig(target=target, data=data, out=tmp_path / "run", device="cpu", **sizes, **RECIPES[name]))
+    options = sizes | FIRST_DEFAULTS | RECIPES[name]
+    train(TrainConfig(target=target, data=data, out=tmp_path / "run", device="cpu", **options))
     rows = read_metrics(tmp_path / "run")
     found = {key: [row[key] for row in rows] for key in ("loss", "gradient_norm")}
 

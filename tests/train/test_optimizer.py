@@ -21,7 +21,7 @@ def pieces(tensors):
 def test_updates_equal_pytorchs_optimizers_after_averaging_and_clipping(kind):
     drafter = make_drafter(make_spec(intermediate_size=83, architecture=DFlash2(2, 8, 12, 4)))
     start = {name: value.clone() for name, value in drafter.state_dict().items()}
-    optimizer = Optimizer(drafter, RankGroup(), kind)
+    optimizer = Optimizer(drafter, RankGroup(), kind, 0.95)
     optimizer.start(start)
     theirs = {key: value.clone().requires_grad_() for key, value in pieces(start).items()}
     matrices = [value for (name, _), value in theirs.items() if value.ndim == 2 and "codebook" not in name]
@@ -54,7 +54,7 @@ def muon_changes(device, dtype):
     """What two updates do to each master weight. The MLP's matrices have a side that the fused kernels do not take."""
     spec = make_spec(hidden_size=32, intermediate_size=83)
     start = make_drafter(spec).state_dict()
-    optimizer = Optimizer(make_drafter(spec, device, dtype), RankGroup(), "muon")
+    optimizer = Optimizer(make_drafter(spec, device, dtype), RankGroup(), "muon", 0.95)
     optimizer.start(start)
     generator = torch.Generator().manual_seed(0)
     for learning_rate, weight in ((0.01, 7), (0.03, 2)):  # a CUDA graph must see these change

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from draftline.api import evaluate, train
 from draftline.config import EvalConfig, TrainConfig
+from draftline.data.augmentation import WordSwaps
 from draftline.drafter.arch.dflash2 import DFlash2
 from draftline.drafter.spec import AttentionPattern
 from draftline.errors import InputError
@@ -165,12 +166,32 @@ def validate_as(monkeypatch, *acceptance_lengths):
     monkeypatch.setattr(validation.Validation, "_sample", lambda self, decode: None)
 
 
+def test_momentum_counts_from_the_second_update_and_must_be_below_one(run, tmp_path):
+    run("usual", steps=3)
+    run("none", steps=3, momentum=0)
+    usual, none = read_losses(tmp_path / "usual"), read_losses(tmp_path / "none")
+    assert usual[:2] == pytest.approx(none[:2], abs=1e-5)
+    assert usual[2] != pytest.approx(none[2], abs=1e-4)
+    with pytest.raises(InputError, match="less than 1"):
+        run(momentum=1)
+
+
+def test_augment_distils_and_changes_only_the_later_epochs(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(WordSwaps, "apply", lambda self, tokens, random: tokens // 2)
+    sizes = {"data": tiny.write_jsonl(tmp_path / "two.jsonl", tiny.conversations(2)), "steps": 2}
+    run("plain", loss="kl", **sizes)
+    run("augmented", loss=None, augment=True, **sizes)
+    plain, augmented = read_losses(tmp_path / "plain"), read_losses(tmp_path / "augmented")
+    assert plain[0] == augmented[0]
+    assert plain[1] != augmented[1]
+
+
 def test_the_best_drafter_is_kept_not_the_last(run, tmp_path, monkeypatch):
     validate_as(monkeypatch, 2, 5, 3)
     result = run(steps=3, validate_every=1, checkpoint_every=1)
     assert json.loads((tmp_path / "run/validation.json").read_text())["step"] == 2
-    saved = load_file(tmp_path / "run/checkpoints/step-00000002/shard-0.safetensors")["fc.weight/master"]
-    assert torch.equal(load_file(result.drafter / "model.safetensors")["fc.weight"], saved)
+    saved = load_file(tmp_path / "run/checkpoints/step-00000002/shard-0.safetensors")["norm.weight/master"]
+    assert torch.equal(load_file(result.drafter / "model.safetensors")["norm.weight"], saved)
 
 
 @pytest.mark.parametrize(("last_length", "is_seed"), [(2, True), (4, False)])

@@ -72,18 +72,26 @@ class TrainConfig(AnswerOptions):
     )
 
     optimizer: Literal["muon", "adamw"] | None = option("for the matrices (default: muon)", None)
+    momentum: float | None = option("Muon's, below 1 (default: 0.9)", None, least=0)
     answers: Literal["own", "foreign"] | None = option(
         "whether the target wrote the data's answers; foreign learns from its predictions on them (default: own)", None
     )
     loss: Literal["ce", "kl", "lk"] | None = option(
-        "cross-entropy, or distillation from the target's own distribution (default: ce; kl for foreign answers)", None
+        "cross-entropy, or distillation from the target's own distribution "
+        "(default: ce; kl for foreign answers and with --augment)",
+        None,
     )
     slot_weights: Literal["dpace", "decay"] | None = option("how much each slot counts (default: dpace)", None)
     labels: Literal["recorded", "argmax"] | None = option(
         "the data's tokens, or those that the target finds likeliest (default: recorded; argmax for foreign answers)",
         None,
     )
-    feature_scaling: bool | None = option("train on features whose channels have the same size (default: no)", None)
+    augment: bool | None = option(
+        "after the first epoch, swap a document's repeated rare words for others; for few answers (default: no)", None
+    )
+    feature_scaling: bool | None = option(
+        "train on features whose channels have the same size (default: yes, except with --init-from)", None
+    )
 
     precision: Literal["fp32", "bf16", "fp8"] | None = option(
         "the drafter's precision (default: bf16 on a GPU, fp32 on a CPU)", None
@@ -119,6 +127,8 @@ class TrainConfig(AnswerOptions):
             raise InputError("--steps and --epochs both set the length of the run. Give one of them.")
         if self.extend and self.steps is None and self.epochs is None:
             raise InputError("--extend needs the run's new length. Give --steps or --epochs.")
+        if self.momentum is not None and self.momentum >= 1:
+            raise InputError(f"--momentum cannot be {self.momentum}. Give less than 1.")
         if self.answers == "foreign" and self.regenerate:
             raise InputError("--regenerate makes every answer the target's own. Leave out --answers foreign, or it.")
         if self.answers == "foreign" and self.labels == "recorded":

@@ -6,12 +6,14 @@ from itertools import pairwise
 
 import numpy as np
 
+from draftline.data.augmentation import WordSwaps
 from draftline.data.store import Documents
 
 _MAX_OPEN_BATCHES = 16  # first fit among this many fills a batch well and leaves the order all but random
 # Independent streams of random numbers.
 _ORDER_STREAM = 0
 _ANCHOR_STREAM = 1
+_SWAP_STREAM = 2
 
 
 @dataclass(frozen=True)
@@ -92,8 +94,16 @@ class BatchSchedule:
     """
 
     def __init__(
-        self, documents: Documents, numbers: np.ndarray, token_budget: int, num_anchors: int, seed: int
+        self,
+        documents: Documents,
+        numbers: np.ndarray,
+        token_budget: int,
+        num_anchors: int,
+        seed: int,
+        swaps: WordSwaps | None = None,
     ) -> None:
+        """With `swaps`, every epoch but the first has variants of the documents."""
+        self.swaps = swaps
         self.documents = documents
         self.numbers = numbers
         self.token_budget = token_budget
@@ -126,6 +136,9 @@ class BatchSchedule:
             epoch += 1
         chosen = self.epoch(epoch)[index]
         documents = [(self.documents.tokens(one), self.documents.supervised(one)) for one in chosen]
+        if self.swaps and epoch:
+            random = self._random(_SWAP_STREAM, number)
+            documents = [(self.swaps.apply(tokens, random), supervised) for tokens, supervised in documents]
         batch = assemble(documents, self.token_budget)
         shuffled = self._random(_ANCHOR_STREAM, number).permutation(batch.anchors)
         return replace(batch, anchors=np.sort(shuffled[: self.num_anchors]))

@@ -10,6 +10,9 @@ from draftline.errors import InputError
 from draftline.target.source import Source
 
 _NUM_TAPS = 5
+_EARLY_TAPS = (0, 2, 4)
+_MIN_LAYERS_FOR_EARLY_TAPS = 16
+NARROW_BELOW = 2048  # the hidden size under which a target gets the defaults of a small one
 _MAX_KEY_HEADS = 8
 _DEFAULT_POSITIONS = 32768  # for a target that states none
 
@@ -85,10 +88,13 @@ def spread_taps(num_target_layers: int, count: int) -> tuple[int, ...]:
 
 
 def choose_taps(source: Source) -> tuple[int, ...]:
-    """The target layers that a new drafter reads."""
+    """The target layers that a new drafter reads. Further early ones help, and are cheap for a narrow target."""
     if source.text.num_hidden_layers < 2:
         raise InputError(f"The target {source.name} has one layer, and its last cannot be tapped. Use a deeper one.")
-    return spread_taps(source.text.num_hidden_layers, _NUM_TAPS)
+    taps = spread_taps(source.text.num_hidden_layers, _NUM_TAPS)
+    if source.text.hidden_size < NARROW_BELOW and source.text.num_hidden_layers >= _MIN_LAYERS_FOR_EARLY_TAPS:
+        return tuple(sorted({*taps, *_EARLY_TAPS}))
+    return taps
 
 
 def choose_mask_token(source: Source) -> int:

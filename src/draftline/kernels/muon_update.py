@@ -19,7 +19,6 @@ from torch import Tensor
 from draftline.kernels.backend import cdiv, jit, runs_triton, tl
 from draftline.kernels.muon import FP16_SCALE, orthogonalise, orthogonalise_fp16_
 
-_MOMENTUM = 0.95
 _SIDE_MULTIPLE = 8  # fp16 elements in the 16 bytes to which the matmul kernel's rows must be aligned
 _BLOCK_SIZE = 2048
 _SUM_BLOCK_SIZE = 8192
@@ -34,13 +33,13 @@ class Stack(NamedTuple):
     weights: Tensor  # gets a copy of the new `master` in its own dtype, and may be `master` itself
 
 
-def _reference_muon(stack: Stack, scalars: Tensor) -> None:
+def _reference_muon(stack: Stack, scalars: Tensor, mu: float) -> None:
     """Compute `muon` in PyTorch, orthogonalising in the weights' dtype."""
     gradient_scale, decay_factor, step_size = scalars
     master, momentum, gradient, weights = stack
     gradient.mul_(gradient_scale)
-    torch.add(gradient, momentum, alpha=_MOMENTUM, out=momentum)
-    gradient.add_(momentum, alpha=_MOMENTUM)  # Nesterov momentum
+    torch.add(gradient, momentum, alpha=mu, out=momentum)
+    gradient.add_(momentum, alpha=mu)  # Nesterov momentum
     directions = orthogonalise(gradient.flatten(0, 1), weights.dtype).unflatten(0, gradient.shape[:2])
     master.mul_(decay_factor)
     master.addcmul_(directions, step_size, value=max(master.shape[2:]) ** 0.5)
@@ -116,7 +115,7 @@ def _muon_weights_kernel(
     tl.store(weights_ptr + offsets, master.to(weights_ptr.dtype.element_ty), mask=mask)
 
 
-def _fused_muon(stack: Stack, scalars: Tensor) -> None:
+def _fused_muon(stack: Stack, scalars: Tensor, mu: float) -> None:
     """Compute `muon` for a contiguous stack, orthogonalising in fp16."""
     master, momentum, gradient, weights = (tensor.flatten(0, 1) for tensor in stack)
     count, height, width = master.shape
@@ -125,29 +124,29 @@ def _fused_muon(stack: Stack, scalars: Tensor) -> None:
     grid = (cdiv(matrix_size, _SUM_BLOCK_SIZE), count)
     partial_sums = master.new_empty(count, grid[0])
     _muon_norm_kernel[grid](
-        momentum, gradient, scalars, partial_sums, matrix_size, _MOMENTUM, BLOCK_SIZE=_SUM_BLOCK_SIZE, num_warps=8
+        momentum, gradient, scalars, partial_sums, matrix_size, mu, BLOCK_SIZE=_SUM_BLOCK_SIZE, num_warps=8
     )
     squared_norms = partial_sums.sum(1)
 
     grid = (cdiv(matrix_size, _BLOCK_SIZE), count)
     x = torch.empty_like(master, dtype=torch.float16)
     _muon_momentum_kernel[grid](
-        momentum, gradient, x, scalars, squared_norms, matrix_size, _MOMENTUM, FP16_SCALE, _BLOCK_SIZE, num_warps=8
+        momentum, gradient, x, scalars, squared_norms, matrix_size, mu, FP16_SCALE, _BLOCK_SIZE, num_warps=8
     )
     orthogonalise_fp16_(x)
     x_scale = max(height, width) ** 0.5 / FP16_SCALE
     _muon_weights_kernel[grid](master, weights, x, scalars, matrix_size, x_scale, _BLOCK_SIZE, num_warps=8)
 
 
-def muon(stack: Stack, scalars: Tensor) -> None:
+def muon(stack: Stack, scalars: Tensor, mu: float) -> None:
     """Apply one Muon update to `stack` in place, and leave its gradient zero.
 
     `scalars` [3] are what multiplies the gradient, the weights (their decay) and the direction (a negative step size).
-    A run in fp32 keeps to the reference, and so to fp32.
+    `mu` is the momentum μ. A run in fp32 keeps to the reference, and so to fp32.
     """
     height, width = stack.master.shape[2:]
     is_aligned = height % _SIDE_MULTIPLE == 0 and width % _SIDE_MULTIPLE == 0 and stack.master.is_contiguous()
     if runs_triton(stack.master) and is_aligned and stack.weights.dtype != torch.float32:
-        _fused_muon(stack, scalars)
+        _fused_muon(stack, scalars, mu)
     else:
-        _reference_muon(stack, scalars)
+        _reference_muon(stack, scalars, mu)

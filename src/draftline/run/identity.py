@@ -8,7 +8,7 @@ from draftline.errors import InputError
 from draftline.run.paths import RunPaths
 from draftline.system.files import check_version, write_json
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 # New runs split by "content-256", or as "given" by --validation-data. The other two hold out at most 128.
 SplitRule = Literal["content-256", "given", "content", "record"]

@@ -6,13 +6,14 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, TypedDict
 
 from draftline.config import PlanConfig, TrainConfig, flag
+from draftline.data.augmentation import WordSwaps
 from draftline.data.schedule import BatchSchedule
 from draftline.data.split import Split
 from draftline.data.store import Documents
 from draftline.drafter.arch import ARCHITECTURES, DEFAULT_ARCHITECTURE
 from draftline.drafter.arch.protocol import Architecture
 from draftline.drafter.objective import LossOptions
-from draftline.drafter.spec import AttentionPattern, DrafterSpec, design
+from draftline.drafter.spec import NARROW_BELOW, AttentionPattern, DrafterSpec, design
 from draftline.errors import InputError
 from draftline.formats.warm_start import check_borrows_vocabulary, read_initial_spec
 from draftline.system.hub import repeatable_name
@@ -21,6 +22,7 @@ from draftline.target.source import Source
 DEFAULT_EPOCHS = 3
 _DEFAULT_WINDOW = 2048
 DEFAULT_OPTIMIZER = "muon"
+DEFAULT_MOMENTUM = 0.9
 _FOREIGN_DEFAULTS = {"loss": "kl", "labels": "argmax"}
 _MIN_CPU_BUDGET = 384  # between these two, a CPU's batches are as small as the longest document allows
 _MAX_CPU_BUDGET = 2048
@@ -59,8 +61,10 @@ class Recipe:
     loss: str
     slot_weights: str
     labels: str
-    answers: str = "own"  # these two defaults are what a run.json without them means
+    answers: str = "own"  # these defaults are what a run.json without them means
     feature_scaling: bool = False
+    momentum: float = 0.95
+    augment: bool = False
     extensions: Sequence[Extension] = ()  # oldest first; the one field that is no option
 
     @property
@@ -68,11 +72,13 @@ class Recipe:
         options = LossOptions(self.loss, self.slot_weights, self.labels, self.answers)
         return options.for_architecture(ARCHITECTURES[self.architecture])
 
-    def schedules(self, documents: Documents, split: Split) -> tuple[BatchSchedule, BatchSchedule]:
+    def schedules(
+        self, documents: Documents, split: Split, swaps: WordSwaps | None = None
+    ) -> tuple[BatchSchedule, BatchSchedule]:
         """The training batches, and the validation batches, which have every anchor that they can."""
         training, held_out = split
         return (
-            BatchSchedule(documents, training, self.token_budget, self.anchors, self.seed),
+            BatchSchedule(documents, training, self.token_budget, self.anchors, self.seed, swaps),
             BatchSchedule(documents, held_out, self.token_budget, self.token_budget, seed=0),
         )
 
@@ -115,6 +121,8 @@ def choose_recipe(config: TrainConfig, source: Source, on_gpu: bool) -> tuple[Re
     defaults = _defaults(config, source, on_gpu)
     if config.answers == "foreign":
         defaults |= _FOREIGN_DEFAULTS
+    if config.augment:  # the target did not write the variants, and only its own distribution says what it would
+        defaults["loss"] = "kl"
     spec = None
     if "init_from" in given:
         spec = read_initial_spec(given["init_from"], source)
@@ -163,6 +171,8 @@ def _defaults(config: TrainConfig, source: Source, on_gpu: bool) -> dict[str, An
         "architecture": DEFAULT_ARCHITECTURE.name,
         "init_from": None,
         "optimizer": DEFAULT_OPTIMIZER,
+        "momentum": DEFAULT_MOMENTUM,
+        "feature_scaling": True,
         "loss": "ce",
         "slot_weights": "dpace",
         "labels": "recorded",
@@ -170,7 +180,7 @@ def _defaults(config: TrainConfig, source: Source, on_gpu: bool) -> dict[str, An
 
 
 def _gpu_sizes(config: TrainConfig, hidden_size: int) -> dict[str, Any]:
-    if hidden_size >= 2048:
+    if hidden_size >= NARROW_BELOW:
         usual_budget = 16384
         tokens_per_anchor = 8
     else:
@@ -208,6 +218,7 @@ def _defaults_from_checkpoint(spec: DrafterSpec, usual_learning_rate: float, anc
         "window": None,
         "full_layers": None,
         "causal": None,
+        "feature_scaling": False,
     }
 
 

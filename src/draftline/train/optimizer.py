@@ -68,8 +68,12 @@ class Optimizer:
     A parameter's state has the parts "master", "mean" and, under AdamW, "square". Checkpoints store those names.
     """
 
-    def __init__(self, drafter: Drafter, rank_group: RankGroup, kind: str = "adamw") -> None:
-        """Moves the drafter's parameters into the flat buffer. They are unset until `start` or `load`."""
+    def __init__(self, drafter: Drafter, rank_group: RankGroup, kind: str, momentum: float) -> None:
+        """Moves the drafter's parameters into the flat buffer. They are unset until `start` or `load`.
+
+        `kind` is "muon" or "adamw", and `momentum` is Muon's μ.
+        """
+        self._momentum = momentum
         self.rank_group = rank_group
         self.num_updates = 0
         self._parameters = dict(drafter.named_parameters())
@@ -159,7 +163,7 @@ class Optimizer:
     def _muon(self) -> None:
         """Update all of this rank's Muon matrices, and clear their gradients."""
         for stack in self._muon_stacks:
-            muon(stack, self._muon_scalars)
+            muon(stack, self._muon_scalars, self._momentum)
 
     def _stacks(self, group: _Group) -> list[Stack]:
         """Cut a Muon group into stacks. Their size is limited, because orthogonalising makes several copies of one."""

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 
+from draftline.data.augmentation import WordSwaps
 from draftline.data.schedule import Batch
 from draftline.data.store import Documents
 from draftline.distributed.exchange import Exchange, Feed, LocalFeed
@@ -86,7 +87,10 @@ class _Role:
         self.is_main_rank = network.rank == job.layout.main_rank
         self.documents = Documents(Path(job.documents))
         split = job.split_documents(self.documents)
-        self.stream = WorkStream(job.recipe, self.documents, split, job.config.validate_every)
+        swaps = None
+        if job.recipe.augment:
+            swaps = WordSwaps(source.tokenizer.get_vocab(), job.spec.vocab_size, self.documents.all_tokens)
+        self.stream = WorkStream(job.recipe, self.documents, split, job.config.validate_every, swaps)
 
     def serve_features(self) -> None:
         target = self._load_target()
@@ -100,7 +104,7 @@ class _Role:
             feed = self._make_feed()
             shared_weights = Weights(self.source).read_shared(self.dtype)
             drafter = Drafter(job.spec, self.device, shared_weights.head.dtype)
-            optimizer = Optimizer(drafter, self.network.drafters, job.recipe.optimizer)
+            optimizer = Optimizer(drafter, self.network.drafters, job.recipe.optimizer, job.recipe.momentum)
             scales = FeatureScales(drafter)
             best = BestDrafter(job, self.source, drafter, scales) if self.is_main_rank else None
             if self.start.restore_step:

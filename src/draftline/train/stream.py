@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from itertools import groupby
 
+from draftline.data.augmentation import WordSwaps
 from draftline.data.schedule import Batch
 from draftline.data.split import Split
 from draftline.data.store import Documents
@@ -21,7 +22,9 @@ class WorkStream:
     Steps count from 1. Step 0 has no training batches, but an initial checkpoint is validated there.
     """
 
-    def __init__(self, recipe: Recipe, documents: Documents, split: Split, validate_every: int) -> None:
+    def __init__(
+        self, recipe: Recipe, documents: Documents, split: Split, validate_every: int, swaps: WordSwaps | None = None
+    ) -> None:
         self.recipe = recipe
         self.documents = documents
         self.validate_every = validate_every
@@ -29,7 +32,7 @@ class WorkStream:
         self._extra_validations = {step for step in final_steps(recipe) if step % validate_every}
         if recipe.init_from:
             self._extra_validations.add(0)
-        self._training, self._validation = recipe.schedules(documents, split)
+        self._training, self._validation = recipe.schedules(documents, split, swaps)
         self.num_validation_batches = min(
             self._validation.count_batches(1),
             math.ceil(_VALIDATION_TOKENS / recipe.token_budget),
