@@ -42,3 +42,17 @@ QWEN_30B_A3B = replace(
     state_bytes_per_sequence=0,
     max_positions=40_960,
 )
+SMOLLM2_135M = replace(
+    QWEN_30B_A3B,
+    model_type="llama",
+    num_weights=134_515_008,
+    num_active_weights=134_515_008,
+    num_embedding_weights=49_152 * 576,
+    num_layers=30,
+    hidden_size=576,
+    vocab_size=49_152,
+    num_heads=9,
+    num_kv_heads=3,
+    kv_bytes_per_token=23_040,
+    max_positions=8192,
+)

@@ -6,7 +6,7 @@ import pytest
 
 from draftline.generate.cost import AnswerWork, builtin_cost, builtin_seconds, vllm_cost, vllm_seconds
 from draftline.system.gpus import GPUS
-from tests.engine.models import QWEN_27B, QWEN_30B_A3B
+from tests.engine.models import QWEN_27B, QWEN_30B_A3B, SMOLLM2_135M
 
 H200 = GPUS["h200"]
 WORK = AnswerWork(num_answers=100_000, prompt_tokens=200, answer_tokens=500)
@@ -21,6 +21,11 @@ def test_decoding_rates_are_near_the_measured_ones(model, in_vllm, built_in):
 @pytest.mark.parametrize(("model", "measured"), [(QWEN_27B, 16_600), (QWEN_30B_A3B, 67_000)])
 def test_prefill_rates_are_near_the_measured_ones(model, measured):
     assert 1 / vllm_cost(model, H200, "fp8").prefill_seconds(1) == pytest.approx(measured, rel=0.25)
+
+
+def test_the_graphed_writer_is_near_its_measured_time():
+    work = AnswerWork(num_answers=1024, prompt_tokens=85, answer_tokens=257, longest_answer=512)
+    assert builtin_seconds(work, SMOLLM2_135M, H200, None) == pytest.approx(7.65, rel=0.15)
 
 
 @pytest.mark.parametrize("seconds", [vllm_seconds, builtin_seconds])

@@ -3,7 +3,7 @@
     seconds = matmul FLOPs / sustained rate + other kernels' traffic / bandwidth + launches · price of a launch
 
 A matmul takes 2 FLOPs for each weight and row, and as many again for each of its two gradients. The constants for
-traffic and launches come from profiles on an H100.
+traffic and launches come from profiles on Hopper GPUs.
 """
 
 import math
@@ -31,6 +31,7 @@ from draftline.target.source import Source
 _SECONDS_PER_LAUNCH = 4e-6  # within a CUDA graph
 _SECONDS_PER_CALL = 15e-6  # from Python
 _ATTENTION_EFFICIENCY = 0.4  # its share of the matmuls' rate
+_TARGET_ATTENTION_EFFICIENCY = 0.65  # which is higher, with long causal runs of keys and no backward pass
 _TILE = 128  # attention pays for about this many keys more than it sees, and a matmul for as much more depth
 _UNFUSED_TRAFFIC = 3  # times as much, where PyTorch's own operations run in place of our kernels
 _FP32_BYTES = 4
@@ -68,7 +69,7 @@ _QUANTISE_CALLS_PER_LAYER = 12
 
 # A target's batch, for each layer.
 _TARGET_HIDDEN_ACCESSES = 20
-_TARGET_RECURRENT_ACCESSES = 30  # of the values of a Gated DeltaNet layer
+_TARGET_RECURRENT_ACCESSES = 20  # of the values of a Gated DeltaNet layer
 _TARGET_LAUNCHES = 12
 _TARGET_UNFUSED_CALLS = 50
 
@@ -290,7 +291,7 @@ class TargetCost:
 
         flops = Counter({self.precision: _FORWARD * num_tokens * self.num_active})
         attention = _ATTENTION_FORWARD * num_tokens * query_size * (context + _TILE) * (self.num_layers - num_recurrent)
-        flops[_unquantised(self.precision)] += int(attention / _ATTENTION_EFFICIENCY)
+        flops[_unquantised(self.precision)] += int(attention / _TARGET_ATTENTION_EFFICIENCY)
         accesses_per_token = _TARGET_HIDDEN_ACCESSES * text.hidden_size * self.num_layers
         accesses_per_token += _TARGET_RECURRENT_ACCESSES * value_size * num_recurrent
         traffic = num_tokens * accesses_per_token * DTYPES[self.precision].itemsize

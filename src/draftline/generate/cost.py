@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from draftline.engine.model import ServedModel
 from draftline.engine.vllm_arguments import gpus_per_copy, offline_batch_limits, sequences_that_fit
+from draftline.generate.graphed import GRAPHED_MODEL_TYPES
 from draftline.system.gpus import DeviceSpec
 
 BUILTIN_MAX_ROWS = {"cpu": 64, "cuda": 2048}
@@ -67,6 +68,8 @@ _BUILTIN = _Overheads(
     host_seconds_per_layer=650e-6,
     host_seconds_per_sequence=1e-6,
 )
+# The host only captures graphs, but the GPU waits meanwhile.
+_BUILTIN_GRAPHED = _BUILTIN._replace(gpu_seconds_per_layer=200e-6, host_seconds_per_layer=0)
 
 
 @dataclass(frozen=True)
@@ -169,7 +172,10 @@ def vllm_cost(model: ServedModel, device: DeviceSpec, precision: str | None, ten
 
 def builtin_cost(model: ServedModel, device: DeviceSpec, precision: str | None) -> DecodingCost:
     """One worker of the built-in writer."""
-    return DecodingCost(_as_loaded(model), device, builtin_precision(precision, device.is_gpu), _BUILTIN)
+    overheads = _BUILTIN
+    if device.is_gpu and model.model_type in GRAPHED_MODEL_TYPES:
+        overheads = _BUILTIN_GRAPHED
+    return DecodingCost(_as_loaded(model), device, builtin_precision(precision, device.is_gpu), overheads)
 
 
 def vllm_seconds(

@@ -19,7 +19,7 @@ from draftline.target.fast.families import has_fast_path
 from draftline.target.hf.reader import cache_argument
 
 _STEPS_PER_GRAPH = 64
-_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")  # dense, with keys and values as their only state
+GRAPHED_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")  # dense, with keys and values as their only state
 
 # From logits [R, vocab size], the numbers of their rows in the batch, and the step, to the next tokens [R].
 Choose = Callable[[Tensor, list[int], int], Tensor]
@@ -29,7 +29,7 @@ def can_be_graphed(model: Any) -> bool:
     """Whether a step of `model` is the same kernels on the same shapes, whatever its tokens and positions."""
     config = model.config
     return (
-        config.model_type in _MODEL_TYPES
+        config.model_type in GRAPHED_MODEL_TYPES
         and has_fast_path(config)
         and has_grouped_attention(model)
         and not getattr(config, "sliding_window", None)
