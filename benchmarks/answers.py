@@ -24,11 +24,10 @@ import torch
 from safetensors.torch import save_file
 
 from benchmarks import answer_sides
+from benchmarks.questions import read_questions
 from benchmarks.workloads import target_config
 from draftline.config import TargetOptions
 from draftline.data.read.conversations import Conversation
-from draftline.data.read.layouts import Columns, recognise
-from draftline.data.read.records import read_records
 from draftline.engine import vllm_arguments
 from draftline.generate import cost
 from draftline.system.hardware import describe_device, pick_device
@@ -106,12 +105,7 @@ class Benchmark:
 
     def _write_prompts(self) -> list[list[int]]:
         """Write the data files, of one turn each, and return the prompts' tokens."""
-        columns = Columns(ignores_answers=True)
-        questions = []
-        for _, value in islice(read_records(self.options.prompts, columns), self.options.num_prompts):
-            conversation, _ = recognise(value, columns)
-            questions.append(next(message for message in conversation.messages if message["role"] == "user"))
-        questions = list(islice(cycle(questions), self.options.num_prompts))
+        questions = list(islice(cycle(read_questions(self.options.prompts)), self.options.num_prompts))
         lines = [json.dumps({"messages": [question]}) + "\n" for question in questions]
         (self.folder / "prompts.jsonl").write_text("".join(lines))
         (self.folder / "fewer-prompts.jsonl").write_text("".join(lines[: self.options.fewer_prompts]))

@@ -20,10 +20,9 @@ from unittest.mock import patch
 from benchmarks import peers
 from benchmarks.measuring import now, report, start_afresh
 from benchmarks.quality import Judge, run_ours
+from benchmarks.questions import read_questions
 from draftline.api import regenerate
 from draftline.config import RegenerateConfig, TargetOptions
-from draftline.data.read.layouts import Columns
-from draftline.data.read.records import read_records
 from draftline.engine.vllm_arguments import MEMORY_SHARE
 from draftline.generate import vllm
 from draftline.target.source import Source
@@ -38,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", nargs="+", metavar="NAME=FLAGS")
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--prompts", type=Path, required=True, help="of one turn each; both sides draw from them")
+    parser.add_argument("--prompts", type=Path, required=True, help="both sides draw from their first turns")
     parser.add_argument("--test-prompts", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     parser.add_argument("--answers", type=int, default=4000, help="that draftline writes")
@@ -52,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def write_answers(options: argparse.Namespace, path: Path, count: int, engine_args: str | None) -> Figures:
     """Answer a seeded sample of the prompts into `path`. The clock runs while vLLM is ready."""
-    records = [value for _, value in read_records(options.prompts, Columns(ignores_answers=True))]
+    records = [{"messages": [question]} for question in read_questions(options.prompts)]
     sample = path.with_suffix(".prompts.jsonl")
     sample.write_text("".join(json.dumps(record) + "\n" for record in random.Random(0).sample(records, count)))
     marks = []

@@ -5,7 +5,6 @@ decodes with the `dflash` package instead. A run is NAME=FLAGS, for example 'sho
 """
 
 import argparse
-import gzip
 import json
 import shlex
 from functools import cache
@@ -19,6 +18,8 @@ from benchmarks import peers
 from benchmarks.measuring import DEVICE, now, report, start_afresh
 from draftline.cli import parse
 from draftline.config import TargetOptions
+from draftline.data.read.layouts import Columns
+from draftline.data.read.records import read_records
 from draftline.data.schedule import assemble
 from draftline.distributed.layout import Layout
 from draftline.distributed.network import Network
@@ -125,7 +126,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="*", metavar="NAME=FLAGS")
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--data", type=Path, required=True, help="the target's answers, as messages JSONL in gzip")
+    parser.add_argument("--data", type=Path, required=True, help="the target's answers, as JSONL of messages")
     parser.add_argument("--prompts", type=Path, required=True)
     parser.add_argument("--out", type=Path, required=True, help="a new folder for the runs")
     parser.add_argument("--peer-steps", type=int, default=0, help="2500 is workload Q")
@@ -144,8 +145,7 @@ def main() -> None:
         print(name, results["draftline"][name], flush=True)
         start_afresh()
     if arguments.peer_steps:
-        with gzip.open(arguments.data, "rt") as file:
-            rows = [json.loads(line) for line in file]
+        rows = [json.loads(record.value) for record in read_records(arguments.data, Columns())]
         snapshots = peers.train_specforge(source, rows, arguments.peer_steps, arguments.out / "specforge")
         results["specforge"] = [figures | judge(folder) for folder, figures in snapshots]
     report(results, arguments.json)
