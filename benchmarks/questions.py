@@ -4,13 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from draftline.data.read.layouts import Columns, recognise
-from draftline.data.read.records import read_records
+from draftline.data.read.prompts import read_prompts
 
 
 def read_questions(path: Path) -> Iterator[dict[str, Any]]:
-    """The first user message of each record, from a file in any format that `train` reads."""
-    columns = Columns(ignores_answers=True)
-    for record in read_records(path, columns):
-        conversation, _ = recognise(record.value, columns)
+    """The first user message of each record, read as `eval` reads its prompts."""
+    for conversation in read_prompts(str(path)):
         yield next(message for message in conversation.messages if message["role"] == "user")
