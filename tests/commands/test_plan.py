@@ -217,6 +217,12 @@ def test_a_deeper_drafter_and_a_busier_server_need_a_longer_acceptance(large):
     assert break_even[5, 16, 1] < 1.5
 
 
+def test_a_shorter_block_spares_the_host_of_a_small_busy_target(target, data):
+    served = plan(PlanConfig(target=target, data=data, card="h200")).served
+    break_even = {(one.layers, one.block_size, one.concurrency): one.break_even for one in served}
+    assert break_even[5, 8, 16] < 0.9 * break_even[5, 16, 16]
+
+
 @pytest.mark.parametrize("replaces", [False, True])
 def test_train_shows_the_bill_before_it_writes_an_answer(target, tmp_path, monkeypatch, caplog, replaces):
     def stop(*arguments):

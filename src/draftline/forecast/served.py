@@ -19,7 +19,7 @@ _SECONDS_PER_DRAFTER_LAYER = 60e-6
 _SECONDS_PER_ROUND = 0.5e-3  # the context's keys and values, and rejection sampling
 # What drafting adds on the host, which sets the pace for a small target. Fitted to SmolLM2 in vLLM 0.26.
 _HOST_SECONDS_PER_ROUND = 1.8e-3
-_HOST_SECONDS_PER_REQUEST = 0.22e-3
+_HOST_SECONDS_PER_SLOT = 14e-6
 
 
 def forecast_serving(
@@ -48,7 +48,7 @@ def _round_seconds(target: DecodingCost, spec: DrafterSpec, concurrency: int) ->
     verifying = target.step_seconds(concurrency, _CONTEXT_TOKENS, tokens_per_sequence=spec.num_drafts + 1)
     on_device = verifying + _drafting_seconds(target, spec, concurrency) + _SECONDS_PER_ROUND
     launching = len(spec.patterns) * target.overheads.host_seconds_per_layer
-    scheduling = _HOST_SECONDS_PER_ROUND + concurrency * _HOST_SECONDS_PER_REQUEST
+    scheduling = _HOST_SECONDS_PER_ROUND + concurrency * spec.block_size * _HOST_SECONDS_PER_SLOT
     return max(on_device, target.host_seconds(concurrency) + launching + scheduling)
 
 
