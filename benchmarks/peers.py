@@ -122,6 +122,11 @@ def speculators(workload: Workload) -> Halves:
     documents = torch.arange(tokens.numel(), device=DEVICE)[None] // workload.length
     inputs = features, tokens, torch.ones_like(tokens).float(), features[..., : spec.hidden_size].clone(), documents
     loss = resolve_loss_config("ce", "fused" if _ON_GPU else "eager")
+    if _ON_GPU:
+        from speculators.losses import fused
+
+        # torch 2.11 cannot trace this autotuned Triton kernel, so it runs between the compiled graphs.
+        fused.fused_ce_loss = torch.compiler.disable(fused.fused_ce_loss)
 
     def forward_backward() -> None:
         with torch.autocast(DEVICE.type, torch.bfloat16):
