@@ -47,7 +47,7 @@ _GGUF_NAMES = {
 }
 
 # For the forecast.
-_TOP_K_READS = 2  # of every logit
+_TOP_K_READS = 11  # of every logit; fitted to whole steps
 _CODEBOOK_ACCESSES = 16  # of each candidate's row, and of every row of the dense gradients in each pass
 _SELECTOR_LAUNCHES = 100  # in each pass
 

@@ -72,12 +72,12 @@ _GGUF_LAYER_NAMES = {
 }
 
 # For the forecast. Rows are counted for each candidate: those that are read or written, and those kept for backward.
-_TOP_K_READS = 2  # of every logit
+_TOP_K_READS = 11  # of every logit; fitted to whole steps
 _HIDDEN_ROWS_MOVED = 12  # of H: its embedding, and its row of the head
 _HIDDEN_ROWS_KEPT = 3
 _ROWS_MOVED = 80  # of the network's width, outside its layers
 _ROWS_KEPT = 14
-_LAYER_ROWS_MOVED = 110
+_LAYER_ROWS_MOVED = 160
 _LAYER_ROWS_KEPT = 12
 _SCORE_ACCESSES = 14  # of each attention score
 _LAUNCHES = 260  # in each pass
