@@ -57,7 +57,7 @@ _VLLM = _Overheads(
     activation_bytes=340,
     gpu_seconds_per_layer=25e-6,
     host_seconds_per_layer=90e-6,
-    host_seconds_per_sequence=50e-6,
+    host_seconds_per_sequence=48e-6,
 )
 _BUILTIN = _Overheads(
     kv_passes=4,
